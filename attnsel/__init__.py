@@ -1,0 +1,59 @@
+"""The fastest attention this machine can run, in any PyTorch model, never silently wrong."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from attnsel.core.errors import AttnselError, Rejection, UnsupportedError
+from attnsel.core.limits import Limits
+from attnsel.core.platform import Gpu, Package, Platform
+
+if TYPE_CHECKING:
+    from attnsel.adapters.registry import register_backend
+    from attnsel.dispatch.check import backends, check
+    from attnsel.routing.functional import attention
+    from attnsel.routing.install import report, reset_backend, set_backend, use_backend
+
+__all__ = [
+    "AttnselError",
+    "Gpu",
+    "Limits",
+    "Package",
+    "Platform",
+    "Rejection",
+    "UnsupportedError",
+    "attention",
+    "backends",
+    "check",
+    "register_backend",
+    "report",
+    "reset_backend",
+    "set_backend",
+    "use_backend",
+]
+
+# Imported on first use, so that the commands start where torch itself is broken.
+_NEEDS_TORCH = {
+    "attention": "routing.functional",
+    "backends": "dispatch.check",
+    "check": "dispatch.check",
+    "register_backend": "adapters.registry",
+    "report": "routing.install",
+    "reset_backend": "routing.install",
+    "set_backend": "routing.install",
+    "use_backend": "routing.install",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _NEEDS_TORCH:
+        raise AttributeError(f"module 'attnsel' has no attribute {name!r}")
+    value = globals()[name] = getattr(
+        importlib.import_module(f"attnsel.{_NEEDS_TORCH[name]}"), name
+    )
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,3 @@
+from attnsel.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,41 @@
+"""FlashAttention 4, from the flash-attn-4 package."""
+
+from __future__ import annotations
+
+from attnsel.adapters.flash3 import load_from
+from attnsel.core.backend import Backend, Requirement
+from attnsel.core.call import HALF, Call
+from attnsel.core.limits import Limits
+from attnsel.core.platform import Platform, capability
+
+_PACKAGE = Requirement(
+    "flash-attn-4",
+    "flash_attn.cute",
+    "flash_attn_func",
+    "Run `pip install --pre flash-attn-4`, or use cudnn.",
+    shares_module=True,
+)
+
+
+def _limits(platform: Platform, call: Call) -> Limits:
+    major = capability(platform)[0]
+    return Limits(
+        devices=("cuda",),
+        min_capability=(8, 0),
+        dtypes=HALF,
+        max_head_dim=256 if major in (0, 9) else 128,
+        dense_mask=False,
+        dropout=False,
+        # The package would find this out only at .backward().
+        backward=major != 8 and not (major == 12 and call.deterministic),
+    )
+
+
+BACKEND = Backend(
+    "flash4",
+    "FlashAttention 4",
+    _limits,
+    lambda platform, call: load_from(_PACKAGE, platform, call),
+    aliases=("fa4", "flash_attn_4", "flash_attention_4"),
+    requirements=(_PACKAGE,),
+)

@@ -1,0 +1,80 @@
+"""attnsel's own kernels: INT8 Q.K, with P.V in float16 or FP8."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from packaging.version import InvalidVersion, Version
+
+from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
+from attnsel.core.call import HALF, Call
+from attnsel.core.inputs import Inputs
+from attnsel.core.limits import Fault, Limits
+from attnsel.core.platform import Platform, package
+
+_TRITON = Requirement(
+    "triton",
+    "triton",
+    "jit",
+    "Install the Triton that this torch asks for: reinstalling torch's CUDA build brings it.",
+    "Install the triton-windows release that matches this torch: `pip install triton-windows`.",
+)
+_OLDEST_TRITON = "3.3"
+
+
+def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:
+    yield from _TRITON.faults(platform)
+    found = package(platform, _TRITON.distribution)
+    try:
+        too_old = found is not None and Version(found.version) < Version(_OLDEST_TRITON)
+    except InvalidVersion:
+        return  # the kernel's trial will tell
+    if too_old:
+        reason = f"{_TRITON.source(platform)} is too old; the kernels need {_OLDEST_TRITON}."
+        yield "package", reason, "Upgrade torch and Triton together."
+
+
+def _backend(name: str, label: str, fp8: bool) -> Backend:
+    def limits(platform: Platform, call: Call) -> Limits:
+        return Limits(
+            devices=("cuda", "cpu") if platform.triton_interpreter else ("cuda",),
+            min_capability=(8, 9) if fp8 else (8, 0),
+            dtypes=HALF,
+            max_head_dim=256,
+            dense_mask=False,
+            dropout=False,
+        )
+
+    def load(platform: Platform, call: Call) -> Kernel:
+        from attnsel.kernels.op import int8_attention
+        from attnsel.kernels.variants import Kind, proven_variant
+
+        def run(inputs: Inputs) -> torch.Tensor:
+            query, key, value, mask, _, is_causal, scale = inputs
+            keep = None if mask is None else mask[:, 0, 0]
+            output: torch.Tensor = int8_attention(query, key, value, keep, is_causal, scale, fp8)
+            return output
+
+        assert call.dtypes is not None and call.head_dim is not None
+        kind = Kind(
+            torch.device(*call.device),
+            getattr(torch, call.dtypes[0]),
+            -(-call.head_dim // 8) * 8,
+            fp8,
+            call.causal,
+            call.mask == "padding",
+        )
+        variant, failures = proven_variant(kind)
+        if variant is None:
+            raise RuntimeError("; ".join(failures))
+        source = ", since ".join([variant.name, *failures])
+        return Kernel(run, source, multiples_of_8(256), key_padding=True, zeroes_empty_rows=True)
+
+    return Backend(
+        name, label, limits, load, exact=False, requirements=(_TRITON,), other_faults=_other_faults
+    )
+
+
+BACKEND = _backend("int8", "attnsel INT8", fp8=False)
+FP8_BACKEND = _backend("int8_fp8", "attnsel INT8 + FP8", fp8=True)

@@ -1,0 +1,124 @@
+"""Every backend by name, and the reading of names as users write them."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Callable
+
+import torch
+
+from attnsel.adapters import (
+    cudnn,
+    efficient,
+    flash,
+    flash3,
+    flash4,
+    fp32,
+    int8,
+    sage,
+    sdpa,
+    sdpa_flash,
+    sdpa_math,
+    xformers,
+)
+from attnsel.adapters.custom import custom_backend
+from attnsel.core.backend import Backend
+from attnsel.core.errors import UsageError, nearest
+from attnsel.core.limits import Limits
+
+AUTOMATIC = ("auto", "fast")
+BUILT_IN = (
+    sdpa.BACKEND,
+    cudnn.BACKEND,
+    efficient.BACKEND,
+    sdpa_math.BACKEND,
+    fp32.BACKEND,
+    flash.BACKEND,
+    sdpa_flash.BACKEND,
+    flash3.BACKEND,
+    flash4.BACKEND,
+    xformers.BACKEND,
+    sage.BACKEND,
+    int8.BACKEND,
+    int8.FP8_BACKEND,
+)
+_IGNORED = re.compile(r"""[\s_"'-]""")
+
+
+def _spelling(text: str) -> str:
+    return _IGNORED.sub("", text).lower()
+
+
+_RESERVED = {name: name for name in AUTOMATIC} | {
+    _spelling(alias): backend.name
+    for backend in BUILT_IN
+    for alias in (backend.name, *backend.aliases)
+}
+_names = dict(_RESERVED)
+_backends = {backend.name: backend for backend in BUILT_IN}
+
+
+def all_backends() -> list[Backend]:
+    return list(_backends.values())
+
+
+def backend_named(name: str) -> Backend:
+    return _backends[name]
+
+
+def _canonical(text: str, origin: str) -> str:
+    name = _names.get(_spelling(text))
+    if name is None:
+        guess = nearest(_spelling(text), _names)
+        hint = f" Did you mean {_names[guess]!r}?" if guess else ""
+        choices = ", ".join([*AUTOMATIC, *_backends])
+        raise UsageError(f"Unknown backend {text.strip()!r}{origin}.{hint} Choose from {choices}.")
+    return name
+
+
+def parse_names(choice: object, origin: str = "") -> tuple[str, ...]:
+    """Canonical names from a name, names with commas, an enum member, or a list of those."""
+    texts = []
+    for item in choice if isinstance(choice, list | tuple) else [choice]:
+        if not isinstance(item, str | enum.Enum):
+            raise UsageError(
+                f"A backend is a name such as 'auto' or a list of names, not {item!r}."
+            )
+        texts += [item.name] if isinstance(item, enum.Enum) else item.split(",")
+    names = [_canonical(text, origin) for text in texts if _spelling(text)]
+    if not names:
+        raise UsageError(f"No backend is named{origin}. Give one, such as 'auto'.")
+    return tuple(dict.fromkeys(names))
+
+
+def is_blank(text: str) -> bool:
+    return not _spelling(text)
+
+
+def register_backend(
+    name: str,
+    function: Callable[..., torch.Tensor],
+    *,
+    limits: Limits | None = None,
+    label: str | None = None,
+    exact: bool = True,
+) -> None:
+    """Make `function`, which has SDPA's signature, a backend. It replaces one of the same name.
+
+    It gets 4-D tensors of one dtype, with autocast off. If it is not `exact`, it never gets a
+    call that needs gradients.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
+        raise UsageError(f"{name!r} cannot name a backend; use letters, digits and underscores.")
+    if _spelling(name) in _RESERVED:
+        taken = _RESERVED[_spelling(name)]
+        raise UsageError(f"{name!r} already means {taken}; use another, such as 'my_{name}'.")
+    if not callable(function):
+        raise UsageError(
+            f"Backend {name} needs a function with SDPA's signature, not {function!r}."
+        )
+    if not isinstance(limits, Limits | None):
+        raise UsageError(f"limits must be an attnsel.Limits or None, not {limits!r}.")
+    name = _names.setdefault(_spelling(name), name)
+    _backends[name] = custom_backend(name, function, limits or Limits(), label or name, exact)

@@ -1,0 +1,70 @@
+"""The `attnsel` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import io
+import json
+import sys
+from collections.abc import Sequence
+
+from attnsel.core.errors import AttnselError, UsageError, one_line
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="attnsel", description="Attention backends for PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    doctor = commands.add_parser("doctor", help="show this machine and each backend's state")
+    bench = commands.add_parser("bench", help="measure each backend's time and error")
+    bench.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        help="BxHxSxD, BxHxSqxD:Sk, or a model such as sdxl, flux or wan-480p; may be repeated",
+    )
+    bench.add_argument(
+        "--backend",
+        action="append",
+        default=[],
+        help="names with commas (default: all that are available, except math and fp32)",
+    )
+    bench.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
+    for command in (doctor, bench):
+        command.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    return parser
+
+
+def _run(options: argparse.Namespace) -> tuple[dict[str, object], str]:
+    if options.command == "doctor":
+        from attnsel.diagnose import doctor
+
+        result = doctor.run()
+        return result, doctor.render(result)
+    try:
+        importlib.import_module("torch")
+    except Exception as error:
+        raise UsageError(
+            f"torch does not load: {one_line(error)}. Run `attnsel doctor`."
+        ) from error
+    from attnsel.diagnose import bench
+
+    result = bench.run(options.shape, options.backend, options.dtype)
+    return result, bench.render(result)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a path may not fit the console's code page
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # packages print while they load
+            result, text = _run(options)
+    except AttnselError as error:
+        print(f"attnsel: {error}", file=sys.stderr)
+        return 2
+    print(json.dumps(result, indent=2) if options.json else text)
+    return 0

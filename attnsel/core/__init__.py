@@ -1,0 +1,1 @@
+"""Plain values and pure checks. Only `masks`, `inputs` and `torch_private` import torch."""

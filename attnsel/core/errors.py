@@ -1,0 +1,65 @@
+"""What attnsel raises, and the reasons that it gives."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """One reason why a backend cannot run something."""
+
+    backend: str
+    subject: str
+    """What is at fault, such as "dtype", "mask", "training", "head_dim", "package" or "device"."""
+    reason: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.reason} {self.fix}"
+
+
+class AttnselError(Exception):
+    """The base of attnsel's errors."""
+
+
+class UsageError(AttnselError, ValueError):
+    """An argument or a variable is invalid, whatever the backend."""
+
+
+class UnsupportedError(AttnselError, ValueError):
+    """No requested backend can run this; `rejections` holds every reason."""
+
+    def __init__(self, message: str, rejections: Iterable[Rejection] = ()) -> None:
+        super().__init__(message)
+        self.rejections = list(rejections)
+
+
+def unsupported(
+    rejections: Iterable[Rejection], what: str, alternatives: Iterable[str] = ()
+) -> UnsupportedError:
+    rejections, alternatives = list(rejections), list(alternatives)
+    lines = []
+    for backend in dict.fromkeys(rejection.backend for rejection in rejections):
+        lines.append(f"{backend} cannot run {what}:")
+        lines += [f"  - {r.reason}\n    {r.fix}" for r in rejections if r.backend == backend]
+    if alternatives:
+        lines.append(f"These can run it: {', '.join(alternatives)}.")
+    return UnsupportedError("\n".join(lines), rejections)
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 400 else text[:400] + '...'}"
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    return matches[0] if matches else None
+
+
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    *others, last = words
+    return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -1,0 +1,91 @@
+"""Reading and converting 4-D attention masks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from attnsel.core.call import MaskKind
+
+# Models hide a key by adding -10000, which bfloat16 rounds to -9984.
+_HIDING_GAP = 9000.0
+# A row of equal values is ordinary attention, until they are so large that they absorb the scores.
+_LARGEST_OFFSET = 2e4
+
+
+class Reading(NamedTuple):
+    kind: MaskKind
+    keep: torch.Tensor | None = None
+    """For padding: bool [B or 1, 1, 1, Sk]."""
+    zeros_and_ones: bool = False
+    """A float mask that was probably meant to be a bool one."""
+
+
+def compact(mask: torch.Tensor) -> torch.Tensor:
+    """Undo `expand`, so that no work is spent on repeats."""
+    if mask.requires_grad:
+        return mask
+    return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]
+
+
+def is_padding_by_shape(mask: torch.Tensor) -> bool:
+    return mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1
+
+
+def read(mask: torch.Tensor, key_length: int) -> Reading:
+    """Classify a mask by its values, which waits for the device."""
+    if mask.requires_grad:
+        return Reading("dense")
+    if mask.dtype == torch.bool:
+        kept, two_levels = mask, mask.new_ones(())
+        zeros_and_ones = mask.new_zeros(())
+    else:
+        top = mask.amax(-1, keepdim=True)
+        empty = top == float("-inf")
+        kept = (mask == top) & ~empty
+        levels = (kept | (mask - top <= -_HIDING_GAP)) & (top.abs() <= _LARGEST_OFFSET)
+        two_levels = (levels | empty).all()
+        zeros_and_ones = ((mask == 0) | (mask == 1)).all() & ~two_levels
+    keep = kept[:, :1, :1]
+    facts = torch.stack([two_levels & (kept == keep).all(), keep.all(), zeros_and_ones])
+    padding, keeps_all, suspicious = facts.tolist()
+    if not padding:
+        return Reading("dense", zeros_and_ones=suspicious)
+    return Reading("none") if keeps_all else Reading("padding", keep.expand(-1, 1, 1, key_length))
+
+
+def additive(mask: torch.Tensor, dtype: torch.dtype, hidden: float = float("-inf")) -> torch.Tensor:
+    if mask.dtype == torch.bool:
+        return torch.full_like(mask, hidden, dtype=dtype).masked_fill_(mask, 0.0)
+    if mask.dtype == dtype:
+        return mask
+    if torch.finfo(dtype).max >= torch.finfo(mask.dtype).max:
+        return mask.to(dtype)
+    # A finite value must stay finite: a row of them is not a row with every key hidden.
+    lowest = torch.finfo(dtype).min
+    return torch.where(mask.isinf(), mask, mask.clamp_min(lowest)).to(dtype)
+
+
+def aligned_bias(mask: torch.Tensor, query: torch.Tensor, key_length: int) -> torch.Tensor:
+    """An additive [B, H, Sq, Sk] view whose rows start on 16-byte boundaries."""
+    bias = query.new_empty(*mask.shape[:3], -(-key_length // 8) * 8)[..., :key_length]
+    return bias.copy_(additive(mask, query.dtype)).expand(*query.shape[:3], key_length)
+
+
+def with_causal(mask: torch.Tensor | None, rows: range, key: torch.Tensor) -> torch.Tensor:
+    """`mask`, with the keys after each of the query `rows` hidden too."""
+    keys = torch.arange(key.shape[2], device=key.device)
+    past = keys <= torch.arange(rows.start, rows.stop, device=key.device).view(1, 1, -1, 1)
+    if mask is None:
+        return past
+    return mask & past if mask.dtype == torch.bool else torch.where(past, mask, float("-inf"))
+
+
+def open_empty_rows(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask with rows that see no key made to see all, and a bool of those rows."""
+    if mask.dtype == torch.bool:
+        empty = ~mask.any(-1, keepdim=True)
+        return mask | empty, empty
+    empty = mask.amax(-1, keepdim=True) == float("-inf")
+    return mask.masked_fill(empty, 0.0), empty

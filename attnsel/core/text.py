@@ -1,0 +1,25 @@
+"""Tables as plain ASCII text, which any console and any log can show."""
+
+from __future__ import annotations
+
+import io
+import shutil
+from collections.abc import Iterable, Sequence
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rule_under_heading = box.Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
+    grid = Table(box=rule_under_heading, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in headings:
+        grid.add_column(Text(heading), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(str(cell)) for cell in row))  # Text, so that nothing is read as markup
+    text = io.StringIO()
+    width = max(60, shutil.get_terminal_size().columns)
+    Console(file=text, width=width, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

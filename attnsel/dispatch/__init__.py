@@ -1,0 +1,1 @@
+"""Running one call: describe it, select a backend, adapt the inputs, and record what ran."""

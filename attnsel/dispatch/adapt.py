@@ -1,0 +1,102 @@
+"""Exact rewrites that bring a call within what a kernel takes."""
+
+from __future__ import annotations
+
+import bisect
+
+import torch
+import torch.nn.functional as F
+
+from attnsel.core import masks
+from attnsel.core.backend import Kernel
+from attnsel.core.inputs import Inputs
+
+_LARGEST_GRID = 65535  # fused kernels put the batch on a grid axis of this size
+
+
+def _aligned(tensor: torch.Tensor, head_dim: int) -> torch.Tensor:
+    if tensor.shape[3] != head_dim:
+        tensor = F.pad(tensor, (0, head_dim - tensor.shape[3]))
+    batch, head, row, channel = tensor.stride()
+    regular = channel == 1 and batch * head * row > 0 and (batch | head | row) % 8 == 0
+    if regular and tensor.storage_offset() % 8 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _run_fitted(kernel: Kernel, inputs: Inputs) -> torch.Tensor:
+    query, key, value = inputs[:3]
+    if inputs.grouped and not kernel.grouped_kv:
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if not kernel.head_dims:
+        return kernel.run(inputs.with_tensors(query, key, value))
+    value_dim = value.shape[3]
+    head_dim = kernel.head_dims[
+        bisect.bisect_left(kernel.head_dims, max(query.shape[3], value_dim))
+    ]
+    output = kernel.run(inputs.with_tensors(*(_aligned(x, head_dim) for x in (query, key, value))))
+    return output if head_dim == value_dim else output[..., :value_dim]
+
+
+def _run_square_causal(kernel: Kernel, inputs: Inputs) -> torch.Tensor:
+    """Top-left causal: the keys past the last query are unseen, and later queries see all."""
+    query, key, value = inputs[:3]
+    side = min(query.shape[2], key.shape[2])
+    square = inputs.with_tensors(query[:, :, :side], key[:, :, :side], value[:, :, :side])
+    output = _run_fitted(kernel, square)
+    if query.shape[2] == side:
+        return output
+    rest = _run_fitted(kernel, inputs._replace(query=query[:, :, side:], is_causal=False))
+    return torch.cat([output, rest], 2)
+
+
+def _samples(inputs: Inputs, start: int, stop: int) -> Inputs:
+    query, key, value, mask = inputs[:4]
+    if mask is not None and len(mask) > 1:
+        inputs = inputs._replace(mask=mask[start:stop])
+    return inputs.with_tensors(query[start:stop], key[start:stop], value[start:stop])
+
+
+def _run_on_kept_keys(kernel: Kernel, inputs: Inputs, keep: torch.Tensor) -> torch.Tensor:
+    kept = keep.nonzero()[:, 0]
+    first, last = (int(kept[0]), int(kept[-1])) if len(kept) else (0, -1)
+    if last + 1 - first == len(kept):
+        key, value = inputs.key[:, :, first : last + 1], inputs.value[:, :, first : last + 1]
+    else:
+        kept = kept.to(inputs.key.device)
+        key, value = inputs.key.index_select(2, kept), inputs.value.index_select(2, kept)
+    return run_adapted(kernel, inputs._replace(key=key, value=value, mask=None), dense_mask=False)
+
+
+def _run_without_padding(kernel: Kernel, inputs: Inputs, mask: torch.Tensor) -> torch.Tensor:
+    keep = mask[:, 0, 0].cpu()
+    if (keep == keep[0]).all():
+        return _run_on_kept_keys(kernel, inputs, keep[0])
+    samples = (_samples(inputs, index, index + 1) for index in range(len(keep)))
+    return torch.cat([_run_on_kept_keys(kernel, *each) for each in zip(samples, keep, strict=True)])
+
+
+def run_adapted(kernel: Kernel, inputs: Inputs, dense_mask: bool) -> torch.Tensor:
+    """Without `dense_mask`, a mask must be bool key padding."""
+    query, key, value, mask = inputs[:4]
+    if 0 in query.shape[:3] or 0 in value.shape:  # zeros that stay in the graph
+        return query.new_zeros(*query.shape[:3], value.shape[3]) + sum(
+            x[:0].sum() for x in (query, key, value)
+        )
+    if kernel.head_dims and len(query) > _LARGEST_GRID:
+        starts = range(0, len(query), _LARGEST_GRID)
+        parts = (_samples(inputs, start, start + _LARGEST_GRID) for start in starts)
+        return torch.cat([run_adapted(kernel, part, dense_mask) for part in parts])
+    if mask is None:
+        uneven = inputs.is_causal and query.shape[2] != key.shape[2] and not kernel.uneven_causal
+        return (_run_square_causal if uneven else _run_fitted)(kernel, inputs)
+    if not dense_mask and not kernel.key_padding:
+        return _run_without_padding(kernel, inputs, mask)
+    if inputs.is_causal:
+        mask = masks.with_causal(mask, range(query.shape[2]), key)
+        inputs = inputs._replace(mask=mask, is_causal=False)
+    if kernel.zeroes_empty_rows:
+        return _run_fitted(kernel, inputs)
+    mask, empty = masks.open_empty_rows(mask)
+    return torch.where(empty, 0.0, _run_fitted(kernel, inputs._replace(mask=mask)))

@@ -1,0 +1,345 @@
+"""INT8 attention for sm90 in Gluon: a persistent grid of one loader and three warpgroups."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from attnsel.kernels import hopper_schedule
+from attnsel.kernels.hopper_softmax import follow_tile, half_weights, integer_weights
+from attnsel.kernels.quantise import Operands, wide_strides
+
+ROWS = gl.constexpr(hopper_schedule.GROUP_ROWS)
+GROUPS = gl.constexpr(hopper_schedule.GROUPS)
+N = gl.constexpr(128)
+COST_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+ROW_LAYOUT = gl.constexpr(gl.SliceLayout(1, COST_LAYOUT.value))
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Triton 3.6's name
+
+
+class _Sizes(NamedTuple):
+    heads: gl.tensor
+    kv_heads: gl.tensor
+    query_length: gl.tensor
+    key_length: gl.tensor
+    tiles: gl.tensor
+    items: gl.tensor
+    wide_slots: gl.tensor
+    narrow_groups: gl.tensor
+
+
+@gluon.jit
+def _locate(item: gl.tensor, sizes: _Sizes, CAUSAL: gl.constexpr) -> gl.tuple:
+    """An item's head, and the range of query rows that it covers."""
+    query_length, wide_slots = sizes.query_length, sizes.wide_slots
+    wide_items = wide_slots * gl.cdiv(query_length, GROUPS * ROWS)
+    narrow = item >= wide_items
+    height = gl.where(narrow, sizes.narrow_groups, GROUPS) * ROWS
+    blocks = gl.cdiv(query_length, height)
+    index = gl.where(narrow, item - wide_items, item)
+    block = blocks - 1 - index % blocks if CAUSAL else index % blocks
+    slot = gl.where(narrow, wide_slots, 0) + index // blocks
+    return slot, block * height, gl.minimum(block * height + height, query_length)
+
+
+@gluon.jit
+def _keys_of(slot: gl.tensor, sizes: _Sizes, Counts: gl.tensor) -> gl.tuple:
+    """The K/V head that a query head reads, and how many keys it holds."""
+    count = sizes.key_length if Counts is None else gl.load(Counts + slot // sizes.heads)
+    return slot // (sizes.heads // sizes.kv_heads), count
+
+
+@gluon.jit
+def _next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    wrapped = stage + 1 == STAGES
+    return gl.where(wrapped, 0, stage + 1), phase ^ wrapped.to(gl.int32)
+
+
+@gluon.jit
+def _load_tiles(
+    K: gl.base_value,
+    V: gl.base_value,
+    ring: gl.tuple,
+    sizes: _Sizes,
+    Counts: gl.tensor,
+    CAUSAL: gl.constexpr,
+) -> None:
+    keys, values, filled, freed = ring
+    tiles, items = sizes.tiles, sizes.items
+    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+        slot, _, end_row = _locate(item, sizes, CAUSAL)
+        kv_slot, count = _keys_of(slot, sizes, Counts)
+        needed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
+        for tile in range(kv_slot * tiles, kv_slot * tiles + needed):
+            arrival = filled.index(stage)
+            mbarrier.wait(freed.index(stage), phase)
+            mbarrier.expect(arrival, K.block_type.nbytes + V.block_type.nbytes)
+            tma_load(K, [tile * N, 0], arrival, keys.index(stage))
+            tma_load(V, [tile * values.shape[1], 0], arrival, values.index(stage))
+            stage, phase = _next_stage(stage, phase, keys.shape[0])
+
+
+@gluon.jit
+def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a
+
+
+@gluon.jit
+def _attend_tile(
+    state: gl.tuple,
+    query: gl.base_value,
+    scale: gl.tensor,
+    seen: gl.tensor,
+    ring: gl.tuple,
+    ones: gl.shared_memory_descriptor,
+) -> gl.tuple:
+    """Add one tile of keys to the running sums, which count in 2**unit."""
+    weighted, total, unit, stage, phase = state
+    keys, values, filled, freed = ring
+    FP8: gl.constexpr = values.dtype != gl.float16
+    LAYOUT: gl.constexpr = weighted.type.layout
+    SUM_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32 if FP8 else 16])
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 4 if FP8 else 2)
+
+    mbarrier.wait(filled.index(stage), phase)
+    cost = gl.zeros([ROWS, N], gl.int32, COST_LAYOUT)
+    key = keys.index(stage).permute([1, 0])
+    cost = warpgroup_mma_wait(0, (warpgroup_mma(query, key, cost, use_acc=False, is_async=True),))
+    if FP8:
+        weights, tile_best = integer_weights(cost, seen, scale, OPERAND)
+        # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
+        value = values.index(stage).permute([1, 0])
+        product = warpgroup_mma(
+            weights, value, gl.zeros_like(weighted), use_acc=False, is_async=True
+        )
+    else:
+        weights, weighted, unit, rescale = half_weights(cost, seen, scale, unit, weighted, OPERAND)
+        product = warpgroup_mma(weights, values.index(stage), weighted, is_async=True)
+    # A product with ones sums the weights as they were rounded, and costs no instructions.
+    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUM_LAYOUT, 4 if FP8 else 2))
+    sums = gl.zeros([ROWS, 8], gl.float32, SUM_LAYOUT)
+    sums = warpgroup_mma(weights, ones.permute([1, 0]), sums, use_acc=False, is_async=True)
+    if FP8:
+        unit, rescale = follow_tile(unit, total, tile_best)
+    product, sums = warpgroup_mma_wait(0, (product, sums))
+    mbarrier.arrive(freed.index(stage))
+
+    if FP8:
+        factors = gl.convert_layout(rescale, gl.SliceLayout(1, LAYOUT))[:, None]
+        product = gl.fma(weighted, factors, product)
+    tile_total = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
+    total = gl.fma(total, rescale, gl.convert_layout(tile_total, ROW_LAYOUT))
+    stage, phase = _next_stage(stage, phase, keys.shape[0])
+    return product, total, unit, stage, phase
+
+
+@gluon.jit
+def _row_pointers(
+    tensor: gl.tuple, heads: gl.tensor, slot: gl.tensor, rows: gl.tensor, channels: gl.tensor
+) -> gl.tensor:
+    Base, batch_stride, head_stride, row_stride = tensor
+    starts = slot // heads * batch_stride + slot % heads * head_stride + rows * row_stride
+    UNIT: gl.constexpr = 128 // Base.dtype.element_ty.primitive_bitwidth
+    return Base + (starts * UNIT)[:, None] + channels[None, :]
+
+
+@gluon.jit
+def _load_query(
+    item: gl.tensor,
+    tensors: gl.tuple,
+    sizes: _Sizes,
+    GROUP: gl.constexpr,
+    D: gl.constexpr,
+    CAUSAL: gl.constexpr,
+) -> gl.tuple:
+    Query, QScale, _, _, _ = tensors
+    heads, query_length = sizes.heads, sizes.query_length
+    slot, first_row, end_row = _locate(item, sizes, CAUSAL)
+    end_row = gl.where(item < sizes.items, end_row, 0)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [512 // D, D // 16], [4, 1], [1, 0])
+    rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    pointers = _row_pointers(Query, heads, slot, rows, gl.arange(0, D, gl.SliceLayout(0, LAYOUT)))
+    query = gl.load(pointers, (rows < end_row)[:, None], other=0)
+    rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, ROW_LAYOUT)
+    return query, gl.load(QScale + slot.to(gl.int64) * query_length + rows, rows < end_row, 0.0)
+
+
+@gluon.jit
+def _attend_rows(
+    tensors: gl.tuple,
+    queries: gl.shared_memory_descriptor,
+    ones: gl.shared_memory_descriptor,
+    ring: gl.tuple,
+    sizes: _Sizes,
+    Counts: gl.tensor,
+    GROUP: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    CAUSAL: gl.constexpr,
+) -> None:
+    """One warpgroup's 64 rows of each item."""
+    _, _, KScale, VAffine, Output = tensors
+    heads, tiles, items = sizes.heads, sizes.tiles, sizes.items
+    keys, values, filled, freed = ring
+    D: gl.constexpr = keys.shape[2]
+    DEPTH: gl.constexpr = 16 if values.dtype == gl.float16 else 32
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, DEPTH])
+    STORE_LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // D, D // 8], [4, 1], [1, 0])
+
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    loaded, query_scale = _load_query(gl.program_id(0), tensors, sizes, GROUP, D, CAUSAL)
+    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+        query = queries.index(GROUP)
+        query.store(loaded)
+        fence_async_shared()
+        slot, first_row, end_row = _locate(item, sizes, CAUSAL)
+        first_row += GROUP * ROWS
+        kv_slot, count = _keys_of(slot, sizes, Counts)
+        streamed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
+        own_count = gl.where(first_row < end_row, count, 0)
+        whole = (gl.minimum(own_count, first_row) if CAUSAL else own_count) // N
+        needed = gl.cdiv(gl.minimum(own_count, first_row + ROWS) if CAUSAL else own_count, N)
+        scales = KScale + kv_slot * tiles
+
+        zeros = gl.zeros([ROWS], gl.float32, ROW_LAYOUT)
+        state = (gl.zeros([ROWS, D], gl.float32, LAYOUT), zeros, zeros - float("inf"), stage, phase)
+        for tile in range(whole):
+            scale = query_scale * gl.load(scales + tile)
+            state = _attend_tile(state, query, scale, None, ring, ones)
+        for tile in range(whole, needed):
+            rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)
+            visible = gl.minimum(rows + 1, count) if CAUSAL else rows * 0 + count
+            places = gl.arange(0, N, gl.SliceLayout(0, COST_LAYOUT))
+            seen = places[None, :] < (visible - tile * N)[:, None]
+            scale = query_scale * gl.load(scales + tile)
+            state = _attend_tile(state, query, scale, seen, ring, ones)
+        weighted, total, _unit, stage, phase = state
+        for _tile in range(needed, streamed):  # tiles that only the other warpgroups need
+            mbarrier.wait(filled.index(stage), phase)
+            mbarrier.arrive(freed.index(stage))
+            stage, phase = _next_stage(stage, phase, keys.shape[0])
+
+        # A row with no key gives zeros, and a non-finite query gives NaN.
+        inverse = 1.0 / gl.where(total == 0, 1.0, total) + 0.0 * query_scale
+        upcoming = item + gl.num_programs(0)
+        loaded, query_scale = _load_query(upcoming, tensors, sizes, GROUP, D, CAUSAL)
+        affine = VAffine + kv_slot.to(gl.int64) * 2 * D + gl.arange(0, D, gl.SliceLayout(0, LAYOUT))
+        weighted *= gl.convert_layout(inverse, gl.SliceLayout(1, LAYOUT))[:, None]
+        result = gl.fma(weighted, gl.load(affine)[None, :], gl.load(affine + D)[None, :])
+        out_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, STORE_LAYOUT))
+        channels = gl.arange(0, D, gl.SliceLayout(0, STORE_LAYOUT))
+        gl.store(
+            _row_pointers(Output, heads, slot, out_rows, channels),
+            gl.convert_layout(result.to(Output[0].dtype.element_ty), STORE_LAYOUT),
+            (out_rows < end_row)[:, None] & (channels < HEAD_DIM)[None, :],
+        )
+
+
+@gluon.jit(
+    do_not_specialize=[
+        *("heads", "kv_heads", "query_length", "key_length", "tiles"),
+        *("items", "wide_slots", "narrow_groups"),
+        *("q_batch", "q_head", "q_row", "o_batch", "o_head", "o_row"),
+    ]
+)
+def _attention(
+    Q: gl.tensor,
+    QScale: gl.tensor,
+    K: gl.base_value,
+    KScale: gl.tensor,
+    V: gl.base_value,
+    VAffine: gl.tensor,
+    Counts: gl.tensor,
+    kv_heads: gl.int32,
+    key_length: gl.int32,
+    tiles: gl.int32,
+    Out: gl.tensor,
+    heads: gl.int32,
+    query_length: gl.int32,
+    items: gl.int32,
+    wide_slots: gl.int32,
+    narrow_groups: gl.int32,
+    q_batch: gl.int64,
+    q_head: gl.int64,
+    q_row: gl.int64,
+    o_batch: gl.int64,
+    o_head: gl.int64,
+    o_row: gl.int64,
+    HEAD_DIM: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    D: gl.constexpr = K.block_type.shape[1]
+    queries = gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, D], K.layout)
+    keys = gl.allocate_shared_memory(gl.int8, [STAGES, N, D], K.layout)
+    value_shape: gl.constexpr = V.block_type.shape
+    values = gl.allocate_shared_memory(V.dtype, [STAGES, value_shape[0], value_shape[1]], V.layout)
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(freed.index(stage), count=GROUPS)
+    SPREAD: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0])
+    if V.dtype == gl.float16:
+        one = gl.full([8, N], 1.0, gl.float16, SPREAD)
+    else:  # Triton 3.6 miscompiles an FP8 constant that is made from a float
+        one = gl.full([8, N], 0x38, gl.int8, SPREAD).to(V.dtype, bitcast=True)
+    ones = gl.allocate_shared_memory(
+        V.dtype, [8, N], gl.NVMMASharedLayout(128, V.dtype.primitive_bitwidth), one
+    )
+    fence_async_shared()
+
+    tensors = ((Q, q_batch, q_head, q_row), QScale, KScale, VAffine, (Out, o_batch, o_head, o_row))
+    ring = (keys, values, filled, freed)
+    sizes = _Sizes(
+        heads, kv_heads, query_length, key_length, tiles, items, wide_slots, narrow_groups
+    )
+    gl.warp_specialize(
+        [
+            (_attend_rows, (tensors, queries, ones, ring, sizes, Counts, 0, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, queries, ones, ring, sizes, Counts, 1, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, queries, ones, ring, sizes, Counts, 2, HEAD_DIM, CAUSAL)),
+            (_load_tiles, (K, V, ring, sizes, Counts, CAUSAL)),
+        ],
+        [4, 4, 1],
+        [160, 160, 32],
+    )
+
+
+@functools.cache
+def _shared_layout(width: int, element_size: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, width * element_size), 8 * element_size)
+
+
+def _tile_descriptor(tensor: torch.Tensor, tile_elements: int) -> TensorDescriptor:
+    width = tensor.shape[1]
+    layout = _shared_layout(width, tensor.element_size())
+    return TensorDescriptor.from_tensor(tensor, [tile_elements // width, width], layout)
+
+
+def attend(operands: Operands, output: torch.Tensor, causal: bool, processors: int) -> None:
+    batch, heads, query_length, head_dim = output.shape
+    dim = operands.key.shape[1]
+    plan = hopper_schedule.schedule(batch * heads, query_length, processors)
+    stages = 3 if dim * operands.value.element_size() == 256 else 4
+    _attention[(min(plan.items, processors),)](
+        operands.query, operands.query_scale,
+        _tile_descriptor(operands.key, N.value * dim), operands.key_scale,
+        _tile_descriptor(operands.value, N.value * dim), operands.value_affine,
+        operands.key_counts, operands.kv_heads, operands.key_length, operands.tiles,
+        output, heads, query_length, *plan,
+        *wide_strides(operands.query), *wide_strides(output), head_dim, causal, stages,
+        num_warps=4, maxnreg=128,
+        enable_fp_fusion=False,  # a tile's best score must round the same way at each use
+    )  # fmt: skip

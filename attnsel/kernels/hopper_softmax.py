@@ -1,0 +1,126 @@
+"""One tile of online softmax for the Hopper kernel: from INT32 costs to the operand P."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnsel.kernels.numerics import HIDDEN_COST, STEEPEST_SLOPE, TOTAL_OCTAVES
+
+# float16 P is 2**10 at the reference key, and the reference moves once P would pass 2**15.
+PEAK_OCTAVES = gl.constexpr(10.0)
+SLACK_OCTAVES = gl.constexpr(5.0)
+
+
+def _rescale_if_needed_ptx(count: int) -> tuple[str, str]:
+    """PTX that scales a thread's accumulators, unless every factor in the warp is 1."""
+    first_row, second_row = f"${2 * count}", f"${2 * count + 2}"
+    code = (
+        "{.reg .pred moved;"
+        f"setp.neu.f32 moved, {first_row}, 0f3F800000;"
+        f"setp.neu.or.f32 moved, {second_row}, 0f3F800000, moved;"
+        "vote.sync.any.pred moved, moved, -1; @!moved bra.uni DONE${:uid};"
+        + "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+        + "DONE${:uid}:}"
+    )
+    return code, ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)
+
+
+RESCALE_32, CONSTRAINTS_32 = map(gl.constexpr, _rescale_if_needed_ptx(32))
+RESCALE_64, CONSTRAINTS_64 = map(gl.constexpr, _rescale_if_needed_ptx(64))
+# The distance from the best cost is an integer below 2048, so its bits are also a float16 that
+# counts in 2**-24. So are the bits of the result: 126 - slope * distance, clamped at zero.
+PAIR_TO_BYTES = gl.constexpr(
+    "{.reg .b32 distance, top; mov.b32 top, 0x007e007e;"
+    "add.s16x2 distance, $1, $2; fma.rn.relu.f16x2 $0, distance, $3, top;}"
+)
+
+
+@gluon.jit
+def _lower_pair(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("min.s16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.jit
+def _unary(PTX: gl.constexpr, x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(PTX, "=r,r", [x], gl.int32, True, 1)
+
+
+@gluon.jit
+def _column_pairs(x: gl.tensor) -> gl.tuple:
+    return gl.split(x.reshape([x.shape[0], x.shape[1] // 2, 2]))
+
+
+@gluon.jit
+def integer_weights(
+    cost: gl.tensor, seen: gl.tensor, scale: gl.tensor, OPERAND: gl.constexpr
+) -> gl.tuple:
+    """e4m3 weights that are 448 at each row's best key, and that key's score in octaves.
+
+    An e4m3 byte is nearly 8 * log2 of its value, so the scaled score is already the weight.
+    Costs lose their low 8 bits, which are quantisation noise, and travel two to a register.
+    """
+    ROWS: gl.constexpr = cost.shape[0]
+    N: gl.constexpr = cost.shape[1]
+    if seen is not None:
+        cost = gl.where(seen, cost, HIDDEN_COST)
+    even, odd = _column_pairs(cost)
+    pairs = gl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, 0x6521;", "=r,r,r", [even, odd], gl.int32, True, 1
+    )
+    lowest = gl.reduce(pairs, 1, _lower_pair)
+    lowest = gl.minimum(lowest >> 16, lowest << 16 >> 16)
+    minus_lowest = _unary("prmt.b32 $0, $1, $1, 0x1010;", -lowest)
+    slope = gl.convert_layout(scale, lowest.type.layout, assert_trivial=True) * (-8.0 * 256.0)
+    slope = _unary("cvt.rn.satfinite.f16x2.f32 $0, $1, $1;", slope)
+    pairs = gl.inline_asm_elementwise(
+        PAIR_TO_BYTES, "=r,r,r,r", [pairs, minus_lowest[:, None], slope[:, None]], gl.int32, True, 1
+    )
+    if seen is not None:
+        even_seen, odd_seen = _column_pairs(seen)
+        pairs &= gl.where(even_seen, 0xFF, 0) | gl.where(odd_seen, 0xFF0000, 0)
+
+    # V's keys are stored in this order too, so no weight has to change thread.
+    ordered = gl.join(pairs, pairs).reshape([ROWS, N // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4])
+    ordered = gl.convert_layout(ordered.reshape([ROWS, N]), OPERAND, assert_trivial=True)
+    weights = gl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $3, 0x6420;", "=r,r,r,r,r", [ordered], gl.int8, True, 4
+    )
+    best = gl.fma(lowest.to(gl.float32), -256.0, -127.5)
+    best = gl.convert_layout(best, scale.type.layout, assert_trivial=True) * scale
+    return weights.to(gl.float8e4nv, bitcast=True), best
+
+
+@gluon.jit
+def follow_tile(unit: gl.tensor, total: gl.tensor, tile_best: gl.tensor) -> gl.tuple:
+    """Move the sums' unit to this tile's best key, so a flat tail keeps all of FP8's bits."""
+    room = TOTAL_OCTAVES - _unary("lg2.approx.ftz.f32 $0, $1;", total).to(gl.float32, bitcast=True)
+    return gl.maximum(tile_best, unit - room), gl.exp2(gl.minimum(unit - tile_best, room))
+
+
+@gluon.jit
+def half_weights(
+    cost: gl.tensor,
+    seen: gl.tensor,
+    scale: gl.tensor,
+    unit: gl.tensor,
+    weighted: gl.tensor,
+    OPERAND: gl.constexpr,
+) -> gl.tuple:
+    """float16 weights, and `weighted` in their unit. The unit seldom moves."""
+    if seen is not None:
+        cost = gl.where(seen, cost, HIDDEN_COST)
+    lowest = gl.min(cost, 1).to(gl.float32)
+    tile_best = lowest * -scale
+    new_unit = gl.where(tile_best - unit > SLACK_OCTAVES, tile_best, unit)
+    rescale = gl.exp2(unit - new_unit)
+    factors = gl.convert_layout(rescale, gl.SliceLayout(1, weighted.type.layout))[:, None]
+    WIDE: gl.constexpr = weighted.shape[1] == 128
+    weighted = gl.inline_asm_elementwise(
+        RESCALE_64 if WIDE else RESCALE_32, CONSTRAINTS_64 if WIDE else CONSTRAINTS_32,
+        [weighted, factors], gl.float32, True, weighted.shape[1] // 2,
+    )  # fmt: skip
+    slope = gl.minimum(scale, STEEPEST_SLOPE)
+    offset = gl.fma(lowest, slope, tile_best - new_unit + PEAK_OCTAVES)
+    weights = gl.exp2(gl.fma(cost.to(gl.float32), -slope[:, None], offset[:, None]))
+    if seen is not None:
+        weights = gl.where(seen, weights, 0.0)
+    return gl.convert_layout(weights.to(gl.float16), OPERAND), weighted, new_unit, rescale

@@ -1,0 +1,61 @@
+"""INT8 attention as the custom op `torch.ops.attnsel.int8_attention`."""
+
+from __future__ import annotations
+
+import torch
+
+from attnsel.kernels.variants import Kind, empty_output, proven_variant
+
+
+def _require_valid(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    keep: torch.Tensor | None,
+    is_causal: bool,
+) -> None:
+    """The kernels read raw memory, so nothing that is malformed may reach them."""
+    valid = (
+        query.dim() == key.dim() == 4
+        and key.shape == value.shape
+        and query.shape[::3] == key.shape[::3]
+        and query.numel() * key.numel() > 0
+        and query.shape[1] % key.shape[1] == 0
+        and query.shape[3] % 8 == 0
+        and query.shape[3] <= 256
+        and query.dtype in (torch.float16, torch.bfloat16)
+        and query.dtype == key.dtype == value.dtype
+        and query.device == key.device == value.device
+    )
+    if valid and keep is not None:
+        shapes = ((1, key.shape[2]), (key.shape[0], key.shape[2]))
+        valid = keep.shape in shapes and keep.dtype == torch.bool and keep.device == key.device
+        valid = valid and not is_causal
+    if not valid:
+        seen = [(*x.shape, x.dtype, x.device) for x in (query, key, value, keep) if x is not None]
+        raise ValueError(f"int8_attention cannot take {seen}; attnsel.attention adapts them.")
+
+
+@torch.library.custom_op("attnsel::int8_attention", mutates_args=())
+def int8_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    keep: torch.Tensor | None,
+    is_causal: bool,
+    scale: float,
+    fp8: bool,
+) -> torch.Tensor:
+    """Attention over [B, H, S, D]. `keep` is a bool [B or 1, Sk] of the keys to attend to."""
+    _require_valid(query, key, value, keep, is_causal)
+    kind = Kind(query.device, query.dtype, query.shape[3], fp8, is_causal, keep is not None)
+    variant, failures = proven_variant(kind)
+    if variant is None:
+        raise RuntimeError(f"attnsel: no INT8 kernel works here: {'; '.join(failures)}.")
+    with torch.cuda.device(query.get_device()):
+        return variant(query, key, value, keep, is_causal, scale)
+
+
+@int8_attention.register_fake
+def _int8_attention_shape(query: torch.Tensor, *_: object) -> torch.Tensor:
+    return empty_output(query)

@@ -1,0 +1,77 @@
+"""The kernels' arithmetic in plain torch: the specification that tests hold them to."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+from attnsel.kernels import scheme
+from attnsel.kernels.scheme import Scheme
+
+
+def _rotate(x: torch.Tensor) -> torch.Tensor:
+    width = scheme.ROTATION_WIDTH
+    matrix = [
+        [(-1) ** ((i & j).bit_count() + (scheme.ROTATION_SIGNS >> i & 1)) for j in range(width)]
+        for i in range(width)
+    ]
+    padded = F.pad(x.double(), (0, scheme.padded_head_dim(x.shape[-1]) - x.shape[-1]))
+    return (padded.unflatten(-1, (-1, width)) @ padded.new_tensor(matrix)).flatten(-2)
+
+
+def _row_steps(x: torch.Tensor, length_limit: float, formats: Scheme) -> torch.Tensor:
+    steps = (x.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
+    if formats.integer_softmax:
+        return torch.maximum(steps, x.norm(dim=-1, keepdim=True) / length_limit)
+    return steps
+
+
+def _narrow(x: torch.Tensor, formats: Scheme) -> torch.Tensor:
+    return x.to(torch.float8_e4m3fn if formats.fp8 else torch.float16).double()
+
+
+def _rounded_values(value: torch.Tensor, formats: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """V less its shift, and the shift."""
+    value = value.double()
+    lowest, highest = value.aminmax(dim=-2, keepdim=True)
+    shift = torch.zeros_like(lowest)
+    if formats.fp8:
+        shift = ((lowest + highest) / 2).clamp(2 * highest.clamp_max(0), 2 * lowest.clamp_min(0))
+    scale = ((value - shift).abs().amax(-2, keepdim=True) / formats.value_peak).clamp_min(1e-36)
+    if not formats.fp8:
+        scale = 2 ** (scale.log2().floor() + 1)
+    return _narrow((value - shift) / scale, formats) * scale, shift
+
+
+def attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, formats: Scheme
+) -> torch.Tensor:
+    """Unmasked attention over [..., S, D] half-precision inputs, in float64."""
+    rotated = _rotate(query)
+    query_step = _row_steps(rotated, scheme.QUERY_LENGTH_LIMIT, formats)
+    query_int = -(rotated / query_step).round()
+    centred = ((key.float() - key.float().mean(-2, keepdim=True)) / 2).to(key.dtype)
+
+    weights, sums, bests = [], [], []
+    for tile in _rotate(centred).split(formats.keys_per_tile, -2):
+        key_step = _row_steps(tile, scheme.KEY_LENGTH_LIMIT, formats).amax(-2, keepdim=True)
+        octaves = query_step * key_step * (scale * scheme.LOG2_E * 2 / scheme.ROTATION_WIDTH)
+        cost = query_int @ (tile / key_step).round().mT
+        if formats.integer_softmax:
+            cost = (cost / 256).floor() * 256 + 127.5
+        lowest = cost.amin(-1, keepdim=True)
+        if formats.integer_softmax:
+            slope = (octaves * 8 * 256).half().double()
+            byte = (126 - (cost - lowest) / 256 * slope).round().clamp_min(0)
+            exact = byte.to(torch.uint8).view(torch.float8_e4m3fn).double()
+        else:
+            exact = formats.weight_peak * 2 ** ((lowest - cost) * octaves)
+        weights.append(_narrow(exact, formats))
+        sums.append(exact.sum(-1, keepdim=True))
+        bests.append(-lowest * octaves)
+
+    tile_bests = torch.stack(bests)
+    shares = 2 ** (tile_bests - tile_bests.amax(0))
+    joined = torch.cat([tile * share for tile, share in zip(weights, shares, strict=True)], -1)
+    values, shift = _rounded_values(value, formats)
+    return joined @ values / (torch.stack(sums) * shares).sum(0) + shift

@@ -1,0 +1,142 @@
+"""The kernel variants that each card may run, and the trial that one must pass first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from attnsel.kernels import portable
+from attnsel.kernels.quantise import Operands, quantise
+from attnsel.kernels.scheme import Scheme, padded_head_dim
+
+# A sound kernel is within 0.05 on the trial's inputs, and a miscompiled one is nowhere near.
+_TRIAL_TOLERANCE = 0.08
+
+
+class Card(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    processors: int
+
+
+class Variant(NamedTuple):
+    name: str
+    formats: Scheme
+    attend: Callable[[Operands, torch.Tensor, bool], None]
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        keep: torch.Tensor | None,
+        causal: bool,
+        scale: float,
+    ) -> torch.Tensor:
+        output = empty_output(query)
+        self.attend(quantise(query, key, value, keep, scale, output, self.formats), output, causal)
+        return output
+
+
+def empty_output(query: torch.Tensor) -> torch.Tensor:
+    """In the query's order of heads and rows, so that merging the heads copies nothing."""
+    batch, heads, length, head_dim = query.shape
+    if query.stride(1) < query.stride(2):
+        return query.new_empty(batch, length, heads, head_dim).transpose(1, 2)
+    return query.new_empty(query.shape)
+
+
+def _portable(card: Card, dim: int, fp8: bool, half_accumulator: bool) -> Variant:
+    shape = portable.tiling(card.capability, dim)
+    formats = Scheme(fp8, shape.keys, half_accumulator)
+    name = "portable kernel, float16 sums" if half_accumulator else "portable kernel"
+    return Variant(name, formats, functools.partial(portable.attend, formats=formats, shape=shape))
+
+
+def _hopper(card: Card, fp8: bool) -> Variant:
+    def attend(operands: Operands, output: torch.Tensor, causal: bool) -> None:
+        from attnsel.kernels import hopper  # Gluon is missing from older Tritons
+
+        hopper.attend(operands, output, causal, card.processors)
+
+    return Variant("Hopper kernel", Scheme(fp8, 128, integer_softmax=fp8), attend)
+
+
+def variants(card: Card, head_dim: int, fp8: bool) -> list[Variant]:
+    """Fastest first."""
+    dim = padded_head_dim(head_dim)
+    general = _portable(card, dim, fp8, half_accumulator=False)
+    if card.capability == (9, 0) and dim <= 128:
+        return [_hopper(card, fp8), general]
+    if "GeForce" in card.name:
+        return [_portable(card, dim, fp8, half_accumulator=True), general]
+    return [general]
+
+
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card("Triton's interpreter", (8, 9), 1)
+    properties = torch.cuda.get_device_properties(device)
+    capability = (properties.major, properties.minor)
+    return Card(properties.name, capability, properties.multi_processor_count)
+
+
+class Kind(NamedTuple):
+    """Everything that a kernel is compiled for."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    fp8: bool
+    causal: bool
+    masked: bool
+
+
+def _trial_error(variant: Variant, kind: Kind) -> float:
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (
+        torch.randn(1, 2, length, kind.head_dim, generator=generator, device="cpu").to(kind.dtype)
+        for length in (200, 333, 333)
+    )
+    keep = torch.arange(333, device="cpu")[None] % 5 != 2
+    scale = kind.head_dim**-0.5
+    scores = query.double() @ key.double().mT * scale
+    if kind.masked:
+        scores.masked_fill_(~keep, float("-inf"))
+    if kind.causal:
+        scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), float("-inf"))
+    expected = scores.softmax(-1) @ value.double()
+    query, key, value, keep = (x.to(kind.device) for x in (query, key, value, keep))
+    actual = variant(query, key, value, keep if kind.masked else None, kind.causal, scale)
+    return float((actual.cpu() - expected).norm() / expected.norm())
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {last_line[:200]}"
+
+
+@functools.cache
+def proven_variant(kind: Kind) -> tuple[Variant | None, tuple[str, ...]]:
+    """The fastest variant that compiles and is right on this device, and why not the others."""
+    if kind.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("attnsel: run this call once before capturing it in a CUDA graph.")
+    failures = []
+    for variant in variants(card_of(kind.device), kind.head_dim, kind.fp8):
+        try:
+            with torch.cuda.device(kind.device if kind.device.type == "cuda" else -1):
+                error = _trial_error(variant, kind)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:
+            failures.append(f"the {variant.name} failed with {_root_cause(failure)}")
+            continue
+        if error < _TRIAL_TOLERANCE:
+            return variant, tuple(failures)
+        failures.append(f"the {variant.name} had a relative error of {error:.2f} in its trial")
+    return None, tuple(failures)

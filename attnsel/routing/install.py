@@ -1,0 +1,159 @@
+"""Setting, restoring and reporting a model's backend."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import nn
+
+from attnsel.core import torch_private
+from attnsel.core.errors import UsageError, unsupported
+from attnsel.dispatch.check import declared_call, exact_alternatives, rejections_of
+from attnsel.dispatch.policy import BackendChoice, MaskPromise, Policy, requested_names
+from attnsel.dispatch.record import Record, Report
+from attnsel.routing import libraries, subclass, targets
+from attnsel.routing.discovery import Layer, find_layers
+from attnsel.routing.weights import float32_weights
+
+Autocast = torch.dtype | Literal[False] | None
+_WEIGHTS_NAMED = 4
+
+
+def _require_fit(
+    policy: Policy, layers: list[Layer], what: str, autocast: Autocast, training: bool
+) -> None:
+    """Check what was declared against the accelerator, wherever the model is for now."""
+    weights = []
+    if autocast is False:
+        weights = [
+            f"{each.name}.{name}" for each in layers for name in float32_weights(each.module)
+        ]
+    call = declared_call(torch.float32 if weights else None, autocast, policy.mask, training)
+    rejections = rejections_of(policy.names, call, None)
+    if not rejections:
+        return
+    more = f" and {len(weights) - _WEIGHTS_NAMED} more" if len(weights) > _WEIGHTS_NAMED else ""
+    note = f"\n    These weights are float32: {', '.join(weights[:_WEIGHTS_NAMED])}{more}."
+    rejections = [
+        replace(each, reason=each.reason + note) if weights and each.subject == "dtype" else each
+        for each in rejections
+    ]
+    raise unsupported(rejections, what, exact_alternatives(call))
+
+
+def _attention_layers(parts: dict[str, nn.Module], what: str) -> list[Layer]:
+    layers = [layer for name, part in parts.items() for layer in find_layers(part, name)]
+    if not layers:
+        raise UsageError(
+            f"{what} has no attention to route: none of its modules calls "
+            "torch.nn.functional.scaled_dot_product_attention. Pass the model that holds the "
+            "attention layers, or call attnsel.attention where attention is written by hand."
+        )
+    return layers
+
+
+def _install(
+    model: object, backend: BackendChoice, mask: MaskPromise, autocast: Autocast, training: bool
+) -> list[nn.Module]:
+    """Returns the modules that were switched over to SDPA."""
+    policy, what = Policy(requested_names(backend), mask), type(model).__name__
+    parts = targets.components(model) if policy.automatic else targets.denoisers(model)
+    layers = _attention_layers(parts, what)
+    _require_fit(policy, layers, what, autocast, training)
+    classes = [subclass.routed_class(layer) for layer in layers]
+
+    # Nothing below can be refused.
+    modules = targets.all_modules(parts)
+    for untouched in set(targets.all_modules(targets.components(model))).difference(modules):
+        _remove(untouched)  # an earlier "auto" reached further into the pipeline
+    switched = [module for module in modules if libraries.switch_to_sdpa(module)]
+    routed = {layer.module for layer in layers}
+    for layer, routed_class in zip(layers, classes, strict=True):
+        route = subclass.attach(layer, routed_class)
+        route.name, route.policy, route.record = layer.name, policy, Record()
+        is_innermost = len(routed.intersection(layer.module.modules())) == 1
+        route.expects_calls = is_innermost and not libraries.is_softmax_free(layer.module)
+    return switched
+
+
+def _remove_route(module: nn.Module) -> None:
+    route = subclass.route_of(module)
+    if route is not None:
+        route.policy = None
+        route.after_recompute(lambda: subclass.detach(module) if route.policy is None else None)
+
+
+def _remove(module: nn.Module) -> None:
+    _remove_route(module)
+    libraries.switch_back(module)
+
+
+def set_backend(
+    model: object,
+    backend: BackendChoice = "auto",
+    *,
+    mask: MaskPromise = None,
+    autocast: Autocast = None,
+    training: bool = False,
+) -> None:
+    """Run the attention of a module, or of a diffusers pipeline, on `backend`.
+
+    Under one name, a call that does not fit raises UnsupportedError. Under a list, each call
+    runs on the first backend that fits. ATTNSEL_BACKEND replaces `backend`.
+
+    What is declared is checked now, and a refusal changes nothing:
+        mask: False (nothing is masked), "padding" (only key padding) or True (any mask).
+        autocast: the dtype that the model will run under, or False for no autocast.
+        training: gradients will be needed.
+    """
+    _install(model, backend, mask, autocast, training)
+
+
+def reset_backend(model: object) -> None:
+    """Undo `set_backend`. A model that has none is left alone."""
+    for module in targets.all_modules(targets.components(model)):
+        _remove(module)
+
+
+@contextlib.contextmanager
+def use_backend(
+    model: object,
+    backend: BackendChoice = "auto",
+    *,
+    mask: MaskPromise = None,
+    autocast: Autocast = None,
+    training: bool = False,
+) -> Iterator[None]:
+    """`set_backend` for one block, after which the earlier backend and its report return."""
+    modules = targets.all_modules(targets.components(model))
+    routes = {module: route for module in modules if (route := subclass.route_of(module))}
+    before = {m: (r.name, r.policy, r.record) for m, r in routes.items() if r.policy is not None}
+    switched = _install(model, backend, mask, autocast, training)
+    try:
+        yield
+    finally:
+        for module in switched:
+            libraries.switch_back(module)
+        for module in modules:
+            if module in before:
+                route = routes[module]
+                route.name, route.policy, route.record = before[module]
+            else:
+                _remove_route(module)
+
+
+def report(model: object) -> Report:
+    """What has run in each layer since its backend was set, and why not the others."""
+    return Report(
+        {
+            torch_private.plain_name(name) or type(module).__name__: route.record
+            for prefix, part in targets.components(model).items()
+            for name, module in part.named_modules(prefix=prefix)
+            if (route := subclass.route_of(module)) and route.policy is not None
+            if route.expects_calls or route.record.total
+        }
+    )

@@ -1,0 +1,129 @@
+"""One attention layer's backend, and the rule that a recompute repeats its forward."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnsel.core import torch_private
+from attnsel.core.errors import Rejection, unsupported
+from attnsel.core.inputs import Arguments
+from attnsel.core.torch_private import Region
+from attnsel.dispatch.policy import BackendChoice, Policy, requested_names
+from attnsel.dispatch.record import Record, family
+from attnsel.dispatch.run import Site, native_sdpa, run_call
+from attnsel.routing.weights import float32_weights
+
+_SCOPE_MODULE = "attnsel.routing.scope"  # where a layer's routed methods are entered
+_routes: weakref.WeakValueDictionary[int, Route] = weakref.WeakValueDictionary()
+
+
+def _regions_around_call() -> tuple[list[Region], int]:
+    if not torch_private.may_be_in_region():
+        return [], 0
+    return torch_private.enclosing_regions(_SCOPE_MODULE)
+
+
+def _is_hidden_training(regions: list[Region]) -> bool:
+    return any(region.reentrant for region in regions)
+
+
+class Route:
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module = weakref.ref(module)
+        self.name = name
+        self.policy: Policy | None = None
+        """None once removed, while a checkpoint has yet to recompute this layer."""
+        self.record = Record()
+        self.expects_calls = False
+        """A forward without an SDPA call is worth reporting."""
+        self._policies: weakref.WeakKeyDictionary[object, Policy | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
+        number = secrets.randbits(62)
+        _routes[number] = self
+        # Compiled code names its layer with a tensor. A constant would compile each layer anew.
+        with torch.inference_mode(False):
+            self.token = torch.tensor([number], device="cpu")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Route:
+        copy = Route(memo.get(id(self.module()), self.module()), self.name)
+        copy.policy, copy.expects_calls = self.policy, self.expects_calls
+        return copy
+
+    def after_recompute(self, action: Callable[[], None]) -> None:
+        """Act now, or once the checkpoints that have yet to rerun this layer are gone."""
+        marker = next(iter(self._awaited), None)
+        if marker is None:
+            action()
+        else:
+            weakref.finalize(marker, self.after_recompute, action).atexit = False
+
+    def _float32_weights(self) -> list[str]:
+        module = self.module()
+        return [] if module is None else float32_weights(module)
+
+    def _policy_within(self, regions: list[Region]) -> Policy | None:
+        """The policy of the forward that is being recomputed, else the current one."""
+        policy = self.policy
+        if regions[-1].replaying:
+            policy = self._policies.get(regions[-1].marker)
+            self._awaited.discard(regions[-1].marker)
+        for region in regions:
+            if not region.replaying:
+                self._policies[region.marker] = policy
+                if policy is not None and not region.compiled:
+                    self._awaited.add(region.marker)
+        return policy
+
+    def run(self, arguments: Arguments) -> torch.Tensor:
+        regions, inside_layer = _regions_around_call()
+        policy = self._policy_within(regions) if regions else self.policy
+        if policy is None:
+            return native_sdpa(arguments)
+        if any(not region.compiled for region in regions[:inside_layer]):
+            reason = (
+                "attention is called inside a checkpointed function or an autograd.Function, "
+                "whose backward would rerun it outside this layer, on another backend."
+            )
+            fix = "Checkpoint a module or one of its methods instead."
+            raise unsupported(
+                [Rejection(", ".join(policy.names), "training", reason, fix)], self.name
+            )
+        site = Site(self.name, self._float32_weights)
+        output, choice = run_call(policy, arguments, site, _is_hidden_training(regions))
+        self.record.add(choice)
+        return output
+
+    def note_bypass(self) -> None:
+        self.record.bypasses += 1
+        if self.record.bypasses == 1 and not self.record.total:
+            warnings.warn(
+                f"attnsel: {family(self.name)} ran without calling scaled_dot_product_attention, "
+                "so the backend did not apply. Switch it to its SDPA implementation "
+                "(for nn.MultiheadAttention, pass need_weights=False).",
+                stacklevel=1,
+            )
+
+
+def run_unrouted(backend: BackendChoice, arguments: Arguments) -> torch.Tensor:
+    """Run a call that belongs to no layer."""
+    training = _is_hidden_training(_regions_around_call()[0])
+    return run_call(Policy(requested_names(backend)), arguments, Site(), training)[0]
+
+
+def route_of_token(token: torch.Tensor) -> Route:
+    route = _routes.get(int(token))
+    if route is None:
+        raise RuntimeError(
+            "attnsel: this graph belongs to a layer whose backend is gone. "
+            "Call attnsel.reset_backend(model) before exporting a model."
+        )
+    return route

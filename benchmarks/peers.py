@@ -1,0 +1,39 @@
+"""The kernels that attnsel is compared with, called directly so that no adapter slows them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import attnsel
+
+Attention = Callable[..., torch.Tensor]
+OURS = ("int8_fp8", "int8")
+
+
+def _cudnn(*tensors: torch.Tensor) -> torch.Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(*tensors)  # type: ignore[arg-type]
+
+
+def candidates() -> dict[str, Attention]:
+    """cuDNN, SageAttention 2 if it is installed, and attnsel's kernels."""
+    found: dict[str, Attention] = {"cudnn": _cudnn}
+    if versions().get("sageattention", "").startswith("2."):
+        from sageattention import sageattn
+
+        found["sage"] = sageattn
+    return found | {name: functools.partial(attnsel.attention, backend=name) for name in OURS}
+
+
+def versions() -> dict[str, str]:
+    found = {"card": torch.cuda.get_device_name(), "cudnn": str(torch.backends.cudnn.version())}
+    for name in ("torch", "triton", "sageattention", "diffusers"):
+        for distribution in importlib.metadata.distributions(name=name):
+            found.setdefault(name, distribution.version)
+    return found

@@ -1,0 +1,86 @@
+"""Whole-call time and extra memory of the INT8 kernels, beside cuDNN and SageAttention 2."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peers
+import torch
+
+from attnsel.core.text import table
+from attnsel.diagnose import accuracy, timing
+from attnsel.diagnose.bench import SHAPES, parse_shape
+
+PADDED_KEYS = 64  # few, so that a padded call gains nothing from the keys that it skips
+
+
+def _paddings(batch: int, keys: int) -> dict[str, torch.Tensor]:
+    masks = {}
+    for place, start in (("end", keys - PADDED_KEYS), ("middle", keys // 8)):
+        masks[place] = torch.ones(batch, 1, 1, keys, dtype=torch.bool, device="cuda")
+        masks[place][..., start : start + PADDED_KEYS] = False
+    return masks
+
+
+def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    output = call()
+    return torch.cuda.max_memory_allocated() - before - output.nbytes
+
+
+def measure(name: str) -> dict[str, Any]:
+    shape, device = parse_shape(name), torch.device("cuda")
+    tensors = accuracy.gaussian_inputs(shape, torch.bfloat16, device)
+    functions = peers.candidates()
+    calls = {label: functools.partial(function, *tensors) for label, function in functions.items()}
+    errors = {label: accuracy.relative_error(call(), tensors) for label, call in calls.items()}
+    for label in peers.OURS:
+        for place, mask in _paddings(shape.batch, shape.keys).items():
+            calls[f"{label} {place}"] = functools.partial(functions[label], *tensors, mask)
+    calls = dict(sorted(calls.items()))  # a padded call runs right after its unmasked twin
+    times = timing.milliseconds(calls, device, seconds=0.15)
+    input_bytes = sum(tensor.nbytes for tensor in tensors)
+    memory = {label: _extra_bytes(call) / input_bytes for label, call in calls.items()}
+    return {"name": name, "shape": str(shape), "ms": times, "error": errors, "memory": memory}
+
+
+def render(results: list[dict[str, Any]]) -> str:
+    rows = []
+    for result in results:
+        times = result["ms"]
+        for label, error in result["error"].items():
+            own = [each for each in times if each.split()[0] == label]
+            rows.append(
+                [
+                    *(result["name"], label, f"{times[label]:.3f}"),
+                    *(
+                        f"{times[p] / times[label]:.2f}" if p in times else ""
+                        for p in ("cudnn", "sage")
+                    ),
+                    " ".join(f"{times[each] / times[label]:.3f}" for each in own[1:]),
+                    *(f"{max(result['memory'][each] for each in own):.2f}", f"{error:.4f}"),
+                ]
+            )
+    return table(["Shape", "Kernel", "ms", "x cuDNN", "x Sage", "Padded", "Memory", "Error"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", default=list(SHAPES))
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    options = parser.parse_args()
+    with torch.inference_mode():
+        results = [measure(name) for name in options.shapes]
+    print(peers.versions(), render(results), sep="\n")
+    if options.json:
+        options.json.write_text(json.dumps({**peers.versions(), "results": results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported, so it is set before anything imports attnsel.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _clean_state(monkeypatch):
+    from attnsel.adapters import registry
+
+    monkeypatch.delenv("ATTNSEL_BACKEND", raising=False)
+    monkeypatch.setattr(registry, "_backends", dict(registry._backends))
+    monkeypatch.setattr(registry, "_names", dict(registry._names))
+    torch.manual_seed(0)
+    yield
+    assert torch._C._len_torch_function_stack() == 0, "a TorchFunctionMode leaked"
+
+
+@pytest.fixture
+def marked_backends():
+    """Backends x2 and x3, which scale the query so that a missed call changes the gradients."""
+    from support import scaled_query
+
+    import attnsel
+
+    attnsel.register_backend("x2", scaled_query(2))
+    attnsel.register_backend("x3", scaled_query(3))
+    torch._dynamo.reset()

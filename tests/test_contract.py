@@ -1,0 +1,215 @@
+"""Every available backend against SDPA's math kernel in float64: outputs and gradients."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, error, math_attention, random_qkv
+
+import attnsel
+
+AVAILABLE = {backend.name: backend for backend in attnsel.backends() if backend.available}
+EXACT = [name for name, backend in AVAILABLE.items() if backend.exact]
+LOSSY_ERROR = {"int8": 0.016, "int8_fp8": 0.05, "sage": 0.05}
+INF = float("inf")
+
+
+class Case(NamedTuple):
+    sizes: dict
+    options: dict = {}  # noqa: RUF012
+    mask: object = None
+    declared: object = None
+    """What `check` is told about the mask."""
+    reshape: object = None
+
+
+def padding(*hidden):
+    keep = torch.ones(len(hidden), 1, 1, 77, dtype=torch.bool)
+    for row, keys in zip(keep, hidden, strict=True):
+        row[..., keys] = False
+    return keep
+
+
+def additive(keep, hidden, dtype=torch.bfloat16):
+    return torch.zeros(keep.shape).masked_fill(~keep, hidden).to(dtype)
+
+
+def dense_with_empty_row():
+    mask = torch.rand(2, 1, 50, 77) < 0.7
+    mask[0, :, 3] = False
+    return mask
+
+
+def misaligned(x):
+    return torch.nn.functional.pad(x, (1, 2))[..., 1:-2]
+
+
+END, MIDDLE, NOTHING, ALL = slice(40, None), slice(7, 30), slice(0), slice(None)
+CAUSAL = {"is_causal": True}
+CASES = {
+    "plain": Case({}),
+    "float16": Case({"dtype": torch.float16}),
+    "float32": Case({"dtype": torch.float32}),
+    "float64": Case({"dtype": torch.float64}),
+    "several-tiles": Case({"batch": 1, "queries": 200, "keys": 257}),
+    "dim-20": Case({"dim": 20}),
+    "dim-40": Case({"dim": 40}),
+    "wide-128": Case({"dim": 128}),
+    "wide-160": Case({"dim": 160}),
+    "wide-256": Case({"dim": 256, "heads": 1}),
+    "wide-512": Case({"dim": 512, "heads": 1}),
+    "narrow-value": Case({"value_dim": 32}),
+    "narrow-query": Case({"dim": 32, "value_dim": 64}),
+    "grouped": Case({"heads": 4, "kv_heads": 2}, {"enable_gqa": True}),
+    "one-kv-head": Case({"kv_heads": 1}),
+    "scale": Case({}, {"scale": 0.03}),
+    "negative-scale": Case({}, {"scale": -0.1}),
+    "zero-scale": Case({}, {"scale": 0.0}),
+    "one-key": Case({"keys": 1}),
+    "one-query": Case({"queries": 1}),
+    "no-keys": Case({"keys": 0}),
+    "no-queries": Case({"queries": 0}),
+    "causal": Case({"queries": 150, "keys": 150}, CAUSAL),
+    "causal-more-keys": Case({}, CAUSAL),
+    "causal-more-queries": Case({"queries": 150}, CAUSAL),
+    "causal-one-query": Case({"queries": 1}, CAUSAL),
+    "causal-and-padding": Case({}, CAUSAL, lambda: padding(END, MIDDLE), True),
+    "causal-and-full-mask": Case({}, CAUSAL, lambda: padding(NOTHING)),
+    "mask-keeps-all": Case({}, {}, lambda: torch.ones(50, 77, dtype=torch.bool)),
+    "padding": Case({}, {}, lambda: padding(END, MIDDLE), "padding"),
+    "padding-shared": Case({}, {}, lambda: padding(MIDDLE), "padding"),
+    "padding-to-one-key": Case({}, {}, lambda: padding(slice(1, None)), "padding"),
+    "padding-hides-all": Case({}, {}, lambda: padding(ALL, END), "padding"),
+    "padding-10000": Case({}, {}, lambda: additive(padding(END, ALL), -1e4).repeat(1, 2, 1, 1), "padding"),
+    "padding-inf": Case({}, {}, lambda: additive(padding(ALL, MIDDLE), -INF), "padding"),
+    "padding-grouped": Case({"heads": 4, "kv_heads": 2}, {"enable_gqa": True}, lambda: padding(END), "padding"),
+    "dense": Case({}, {}, dense_with_empty_row, True),
+    "dense-inf": Case({}, {}, lambda: additive(dense_with_empty_row(), -INF), True),
+    "dense-rows-only": Case({}, {}, lambda: torch.arange(50)[:, None] % 3 > 0, True),
+    "bias": Case({}, {"scale": 0.2}, lambda: torch.randn(1, 2, 50, 77).bfloat16(), True),
+    "bias-float32": Case({}, {}, lambda: torch.randn(50, 77), True),
+    "two-dims": Case({}, reshape=lambda x: x[0, 0]),
+    "three-dims": Case({}, {}, lambda: padding(END, MIDDLE)[:, 0], "padding", lambda x: x[:, 0]),
+    "five-dims": Case({"batch": 4}, reshape=lambda x: x.unflatten(0, (2, 2))),
+    "shared-keys": Case({}, reshape=lambda x: x if x.shape[2] == 50 else x[:1]),
+    "misaligned": Case({}, reshape=misaligned),
+    "channels-first": Case({}, reshape=lambda x: x.mT.contiguous().mT),
+}  # fmt: skip
+
+
+def results(function, tensors, mask, options, gradient):
+    """The output, then the gradients if `gradient` is given."""
+    leaves = [x.detach().requires_grad_(gradient is not None) for x in tensors]
+    output = function(*leaves, mask, **options)
+    if gradient is None:
+        return [output]
+    return [output, *torch.autograd.grad(output, leaves, gradient.to(output.dtype))]
+
+
+def assert_matches_float64(name, tensors, mask, options, training):
+    dtype, before = tensors[0].dtype, [x.clone() for x in (*tensors, *[mask] * (mask is not None))]
+    shape = math_attention(*tensors, mask, **options).shape
+    gradient = torch.randn(shape, device=DEVICE).to(dtype) if training else None
+    actual = results(attnsel.attention, tensors, mask, {**options, "backend": name}, gradient)
+    expected = results(math_attention, [x.double() for x in tensors], mask, options, gradient)
+
+    assert actual[0].dtype == dtype
+    assert all(torch.equal(a, b) for a, b in zip(before, (*tensors, mask), strict=False))
+    limit = LOSSY_ERROR.get(name) or torch.finfo(dtype).eps * (1.5 if dtype.itemsize == 2 else 100)
+    for part, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=False):
+        assert error(got, wanted) < limit, part
+    assert not actual[0][(expected[0] == 0).all(-1)].any(), "a row with no key must be zeros"
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", AVAILABLE)
+def test_backend_is_right_or_refuses_as_check_predicts(name, case, training):
+    case = CASES[case]
+    tensors = [(case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes)]
+    mask = case.mask and case.mask().to(DEVICE)
+    head_dim = max(x.shape[-1] for x in tensors)
+    predicted = attnsel.check(
+        name, dtype=tensors[0].dtype, mask=case.declared, training=training, head_dim=head_dim
+    )
+    if not predicted:
+        assert_matches_float64(name, tensors, mask, case.options, training)
+        return
+    with pytest.raises(attnsel.UnsupportedError) as refusal:
+        leaves = [x.requires_grad_(training) for x in tensors]
+        attnsel.attention(*leaves, mask, **case.options, backend=name)
+    assert refusal.value.rejections == predicted
+
+
+def test_the_backends_that_need_no_package_are_under_test():
+    expected = {"sdpa", "math", "fp32", "flash"} | ({"efficient"} if DEVICE == "cuda" else set())
+    assert expected <= set(AVAILABLE)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_a_learned_bias_gets_its_gradient_or_is_refused(name):
+    tensors = random_qkv()
+    bias = torch.randn(1, 2, 50, 77, device=DEVICE).bfloat16().requires_grad_()
+    if name == "cudnn" or attnsel.check(name, mask=True):
+        with pytest.raises(attnsel.UnsupportedError, match="mask"):
+            attnsel.attention(*tensors, bias, backend=name)
+        return
+    (actual,) = torch.autograd.grad(attnsel.attention(*tensors, bias, backend=name).sum(), bias)
+    (expected,) = torch.autograd.grad(math_attention(*tensors, bias).sum(), bias)
+    assert error(actual, expected) < 0.015
+
+
+@pytest.mark.parametrize("name", AVAILABLE)
+def test_dropout_is_applied_or_refused(name):
+    query, key, _ = random_qkv(queries=128, keys=64)
+    identity = torch.eye(64, device=DEVICE, dtype=query.dtype).expand_as(key)
+    try:
+        weights = attnsel.attention(query, key, identity, dropout_p=0.25, backend=name)
+    except attnsel.UnsupportedError as refusal:
+        assert [each.subject for each in refusal.rejections] == ["dropout"]
+    else:
+        assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+        assert weights.float().sum(-1).mean().item() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("name", AVAILABLE)
+def test_autocast_casts_mixed_inputs_as_it_does_for_sdpa(name):
+    query, key, value = random_qkv(dtype=torch.float32)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        output = attnsel.attention(query, key, value.bfloat16(), backend=name)
+    assert output.dtype == torch.bfloat16
+    assert error(output, math_attention(query, key, value)) < LOSSY_ERROR.get(name, 0.01)
+
+
+@pytest.mark.parametrize("name", AVAILABLE)
+@pytest.mark.parametrize("zero", [0, 1, 2], ids=["query", "key", "value"])
+def test_all_zero_inputs(name, zero):
+    tensors = random_qkv()
+    tensors[zero].zero_()
+    output = attnsel.attention(*tensors, backend=name)
+    assert error(output, math_attention(*tensors)) < LOSSY_ERROR.get(name, 0.01)
+
+
+@pytest.mark.parametrize("name", AVAILABLE)
+@pytest.mark.parametrize("peak", [7136, 1e5])
+def test_large_values(name, peak):
+    query, key, value = random_qkv(keys=200)
+    value = value.abs() * (peak / value.abs().max())
+    output = attnsel.attention(query * 0.1, key, value, backend=name)
+    assert error(output, math_attention(query * 0.1, key, value)) < LOSSY_ERROR.get(name, 0.01)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_random_shapes_and_padding(data):
+    name = data.draw(st.sampled_from(EXACT))
+    batch, queries, keys = (data.draw(st.integers(2, most)) for most in (3, 40, 70))
+    kv_heads, groups = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 3))
+    torch.manual_seed(data.draw(st.integers(0, 1000)))
+    dim = data.draw(st.sampled_from([8, 20, 64]))
+    tensors = random_qkv(batch, kv_heads * groups, queries, keys, dim, kv_heads=kv_heads)
+    mask = torch.rand(batch, 1, 1, keys, device=DEVICE) < data.draw(st.floats(0.3, 1))
+    mask[..., :2] = True
+    assert_matches_float64(name, tensors, mask, {"enable_gqa": True}, training=True)

@@ -1,0 +1,45 @@
+"""Pretrained models, which are downloaded from Hugging Face on first use."""
+
+import pytest
+import torch
+from support import DEVICE, ROOT, error, run_python
+
+import attnsel
+
+
+def test_dinov2_features_of_a_photograph_under_int8():
+    pytest.importorskip("triton")
+    from skimage import data
+    from transformers import AutoModel
+
+    side = 448 if DEVICE == "cuda" else 154  # Triton's interpreter is slow
+    photo = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None] / 255
+    photo = torch.nn.functional.interpolate(photo, side, mode="bicubic", antialias=True)
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    pixels = ((photo - mean) / deviation).to(DEVICE)
+    model = AutoModel.from_pretrained("facebook/dinov2-small").to(DEVICE, torch.float32)
+    with torch.no_grad():
+        expected = model(pixels).last_hidden_state
+        attnsel.set_backend(model.half(), "int8")
+        difference = error(model(pixels.half()).last_hidden_state, expected)
+    print(f"relative error {difference:.4f}")
+    assert attnsel.report(model).calls == {"int8": 12}
+    assert difference < 0.02
+
+
+def test_the_example_samples_the_same_images_on_two_backends(tmp_path):
+    from skimage.io import imread
+
+    images = []
+    for backend, ran in [("auto", "sdpa"), ("flash,math", "math")]:
+        path = tmp_path / f"{ran}.png"
+        options = ["--backend", backend, "--images", 1, "--steps", 4, "--output", path]
+        result = run_python(ROOT / "examples" / "sample.py", *options)
+        assert result.returncode == 0, result.stderr
+        assert any(
+            line.split()[:3] == ["unet.mid_block.attentions.0", ran, "4"]
+            for line in result.stdout.splitlines()
+        )
+        images.append(torch.from_numpy(imread(path)).float())
+    assert images[0].std() > 10
+    assert (images[0] - images[1]).abs().max() <= 2
