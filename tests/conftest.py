@@ -24,6 +24,7 @@ def _clean_state(monkeypatch):
     monkeypatch.delenv("ATTNSEL_BACKEND", raising=False)
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     monkeypatch.setattr(registry, "_names", dict(registry._names))
+    registry.revision += 1
     torch.manual_seed(0)
     yield
     assert torch._C._len_torch_function_stack() == 0, "a TorchFunctionMode leaked"

@@ -113,6 +113,7 @@ def assert_matches_float64(name, tensors, mask, options, training):
     shape = math_attention(*tensors, mask, **options).shape
     gradient = torch.randn(shape, device=DEVICE).to(dtype) if training else None
     actual = results(attnsel.attention, tensors, mask, {**options, "backend": name}, gradient)
+    repeated = results(attnsel.attention, tensors, mask, {**options, "backend": name}, gradient)
     expected = results(math_attention, [x.double() for x in tensors], mask, options, gradient)
 
     assert actual[0].dtype == dtype
@@ -120,6 +121,7 @@ def assert_matches_float64(name, tensors, mask, options, training):
     limit = LOSSY_ERROR.get(name) or torch.finfo(dtype).eps * (1.5 if dtype.itemsize == 2 else 100)
     for part, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=False):
         assert error(got, wanted) < limit, part
+    assert error(repeated[0], expected[0]) < limit, "a repeated call, which may take a shortcut"
     assert not actual[0][(expected[0] == 0).all(-1)].any(), "a row with no key must be zeros"
 
 

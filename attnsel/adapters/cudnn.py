@@ -24,7 +24,6 @@ def _run(inputs: Inputs) -> torch.Tensor:
         key, value = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1))
         bias, is_causal = F.pad(query.new_zeros(1, 1, 1, 1), (0, 1), value=_HIDDEN), False
     if bias is not None:
-        bias = bias.expand(-1, -1, -1, key.shape[2]).contiguous()
         bias = bias.expand(query.shape[0], -1, query.shape[2], -1)
     output: torch.Tensor = torch_private.cudnn_attention(
         query, key, value, bias, inputs.needs_gradient, dropout_p, is_causal, scale=scale

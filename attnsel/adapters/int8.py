@@ -52,7 +52,7 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
 
         def run(inputs: Inputs) -> torch.Tensor:
             query, key, value, mask, _, is_causal, scale = inputs
-            keep = None if mask is None else mask[:, 0, 0]
+            keep = None if mask is None else mask.flatten(1)
             output: torch.Tensor = int8_attention(query, key, value, keep, is_causal, scale, fp8)
             return output
 

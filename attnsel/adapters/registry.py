@@ -59,6 +59,10 @@ _names = dict(_RESERVED)
 _backends = {backend.name: backend for backend in BUILT_IN}
 
 
+revision = 0
+"""Rises whenever a name may have changed its meaning."""
+
+
 def all_backends() -> list[Backend]:
     return list(_backends.values())
 
@@ -79,6 +83,8 @@ def _canonical(text: str, origin: str) -> str:
 
 def parse_names(choice: object, origin: str = "") -> tuple[str, ...]:
     """Canonical names from a name, names with commas, an enum member, or a list of those."""
+    if isinstance(choice, str) and (choice in _backends or choice in AUTOMATIC):
+        return (choice,)
     texts = []
     for item in choice if isinstance(choice, list | tuple) else [choice]:
         if not isinstance(item, str | enum.Enum):
@@ -93,7 +99,7 @@ def parse_names(choice: object, origin: str = "") -> tuple[str, ...]:
 
 
 def is_blank(text: str) -> bool:
-    return not _spelling(text)
+    return not text or not _spelling(text)
 
 
 def register_backend(
@@ -120,5 +126,7 @@ def register_backend(
         )
     if not isinstance(limits, Limits | None):
         raise UsageError(f"limits must be an attnsel.Limits or None, not {limits!r}.")
+    global revision
+    revision += 1
     name = _names.setdefault(_spelling(name), name)
     _backends[name] = custom_backend(name, function, limits or Limits(), label or name, exact)

@@ -38,17 +38,8 @@ Sageattn = Callable[..., torch.Tensor]
 
 
 def _call(sageattn: Sageattn, inputs: Inputs) -> torch.Tensor:
-    query, key, value = inputs[:3]
-    if inputs.scale < 0:  # its kernels take the maximum before they scale
-        query = -query
-    return sageattn(
-        query,
-        key,
-        value,
-        tensor_layout="HND",
-        is_causal=inputs.is_causal,
-        sm_scale=abs(inputs.scale),
-    )
+    causal, scale = inputs.is_causal, inputs.scale
+    return sageattn(*inputs[:3], tensor_layout="HND", is_causal=causal, sm_scale=scale)
 
 
 def _run_version_1(sageattn: Sageattn, inputs: Inputs) -> torch.Tensor:

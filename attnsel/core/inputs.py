@@ -136,7 +136,7 @@ def normalise(arguments: Arguments) -> tuple[Inputs, tuple[int, ...]]:
     _check_sizes(arguments, leading)
     query, key, value, mask = arguments[:4]
     shape = (*leading, query.shape[-2], value.shape[-1])
-    if mask is not None:
+    if mask is not None and mask.dim() < len(shape):
         mask = mask[(None,) * (len(shape) - mask.dim())]
     if len(leading) < 2 and not (leading and arguments.enable_gqa):  # there is no head dim
         query, key, value = query.unsqueeze(-3), key.unsqueeze(-3), value.unsqueeze(-3)

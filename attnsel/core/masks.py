@@ -24,7 +24,7 @@ class Reading(NamedTuple):
 
 def compact(mask: torch.Tensor) -> torch.Tensor:
     """Undo `expand`, so that no work is spent on repeats."""
-    if mask.requires_grad:
+    if mask.requires_grad or 0 not in mask.stride():
         return mask
     return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]
 

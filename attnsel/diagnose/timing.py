@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-_ROUNDS = 3
+_ROUNDS = 4
 
 
 def _seconds_per_call(run: Callable[[], object], repeats: int, device: torch.device) -> float:
@@ -27,13 +27,13 @@ def _seconds_per_call(run: Callable[[], object], repeats: int, device: torch.dev
 def milliseconds(
     candidates: Mapping[str, Callable[[], object]], device: torch.device, seconds: float = 0.2
 ) -> dict[str, float]:
-    """The median of three rounds, each of back-to-back calls for about `seconds`."""
+    """The median of four rounds, each of back-to-back calls for about `seconds`."""
     repeats = {}
     for name, run in candidates.items():
         run()
-        repeats[name] = max(1, round(seconds / _seconds_per_call(run, 1, device)))
+        repeats[name] = max(1, round(seconds / _seconds_per_call(run, 2, device)))
     rounds: dict[str, list[float]] = {name: [] for name in candidates}
-    for _ in range(_ROUNDS):
-        for name, run in candidates.items():
-            rounds[name].append(_seconds_per_call(run, repeats[name], device))
+    for turn in range(_ROUNDS):
+        for name in list(candidates)[:: -1 if turn % 2 else 1]:
+            rounds[name].append(_seconds_per_call(candidates[name], repeats[name], device))
     return {name: 1e3 * statistics.median(times) for name, times in rounds.items()}

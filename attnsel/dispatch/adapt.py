@@ -88,6 +88,9 @@ def run_adapted(kernel: Kernel, inputs: Inputs, dense_mask: bool) -> torch.Tenso
         starts = range(0, len(query), _LARGEST_GRID)
         parts = (_samples(inputs, start, start + _LARGEST_GRID) for start in starts)
         return torch.cat([run_adapted(kernel, part, dense_mask) for part in parts])
+    if inputs.scale <= 0:  # fused kernels take the maximum and hide keys before they scale
+        sign = -1 if inputs.scale else 0
+        inputs = inputs._replace(query=query * sign, scale=-inputs.scale or 1.0)
     if mask is None:
         uneven = inputs.is_causal and query.shape[2] != key.shape[2] and not kernel.uneven_causal
         return (_run_square_causal if uneven else _run_fitted)(kernel, inputs)
@@ -98,5 +101,9 @@ def run_adapted(kernel: Kernel, inputs: Inputs, dense_mask: bool) -> torch.Tenso
         inputs = inputs._replace(mask=mask, is_causal=False)
     if kernel.zeroes_empty_rows:
         return _run_fitted(kernel, inputs)
+    if mask.requires_grad and not inputs.query.requires_grad:
+        # Otherwise torch's efficient kernel does not save what its backward needs.
+        inputs = inputs._replace(query=inputs.query.detach().requires_grad_())
     mask, empty = masks.open_empty_rows(mask)
+    mask = mask.expand(-1, -1, -1, key.shape[2]).contiguous()  # cuDNN crashes on other rows
     return torch.where(empty, 0.0, _run_fitted(kernel, inputs._replace(mask=mask)))

@@ -16,6 +16,7 @@ from attnsel.core import masks, torch_private
 from attnsel.core.call import Call, MaskKind, dtype_name
 from attnsel.core.errors import Rejection, UnsupportedError, unsupported
 from attnsel.core.inputs import Arguments, Inputs, normalise
+from attnsel.dispatch import shortcuts
 from attnsel.dispatch.adapt import run_adapted
 from attnsel.dispatch.policy import Policy
 from attnsel.dispatch.select import Choice, alternatives, select
@@ -78,7 +79,8 @@ def _read_mask(policy: Policy, inputs: Inputs, mask: torch.Tensor, site: Site) -
     capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()
     must_see_values = policy.mask is False or inputs.is_causal
     if masks.is_padding_by_shape(mask) and (capturing or not must_see_values):
-        return masks.Reading("padding", mask.expand(-1, 1, 1, key_length))
+        full = mask.shape[3] == key_length
+        return masks.Reading("padding", mask if full else mask.expand(-1, 1, 1, key_length))
     if capturing or mask.is_meta:
         return masks.Reading("dense")
     reading = masks.read(mask, key_length) if mask.numel() else masks.Reading("none")
@@ -142,23 +144,33 @@ def run_call(
     """`training` marks a call that is part of training although its tensors do not show it."""
     if getattr(arguments.query, "is_nested", False):
         return _run_nested(policy, arguments, site)
+    signature = shortcuts.signature(policy, arguments, training)
+    if (shortcut := shortcuts.known.get(signature)) is not None:
+        choice, run, scale = shortcut
+        return run(Inputs(*arguments[:6], scale)), choice
+
     inputs, shape = normalise(arguments)
     device_type = inputs.query.device.type
     autocast = autocast_dtype(device_type)
     if inputs.mask is not None:
-        mask = masks.compact(inputs.mask if torch.is_grad_enabled() else inputs.mask.detach())
+        idle = inputs.mask.requires_grad and not torch.is_grad_enabled()
+        mask = masks.compact(inputs.mask.detach() if idle else inputs.mask)
         inputs = inputs._replace(mask=cast_like_autocast(mask, autocast))
     dtypes = [autocast if autocast and x.dtype != torch.float64 else x.dtype for x in inputs[:3]]
     call = _describe(inputs, dtypes, autocast is not None, training)
     choice, inputs = _choose(policy, inputs, call, site)
 
     assert choice.kernel is not None
+    watcher = shortcuts.Watcher(choice.kernel)
     compute = functools.reduce(
         torch.promote_types, dtypes + [torch.float32] * choice.kernel.float32
     )
     if not compute == inputs.query.dtype == inputs.key.dtype == inputs.value.dtype:
         inputs = inputs.to(compute)
     with torch.autocast(device_type, enabled=False) if autocast else contextlib.nullcontext():
-        output = run_adapted(choice.kernel, inputs, choice.dense_mask)
+        output = run_adapted(watcher.kernel, inputs, choice.dense_mask)
     output = output.to(result_dtype(*dtypes))
-    return (output if output.shape == shape else output.reshape(shape)), choice
+    output = output if output.shape == shape else output.reshape(shape)
+    if signature is not None and watcher.saw_only(arguments, output):
+        shortcuts.remember(signature, (choice, choice.kernel.run, inputs.scale))
+    return output, choice

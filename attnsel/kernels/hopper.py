@@ -1,5 +1,6 @@
 """INT8 attention for sm90 in Gluon: a persistent grid of one loader and three warpgroups."""
 
+import copy
 import functools
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnsel.kernels import hopper_schedule
 from attnsel.kernels.hopper_softmax import follow_tile, half_weights, integer_weights
+from attnsel.kernels.launch import launch
 from attnsel.kernels.quantise import Operands, wide_strides
 
 ROWS = gl.constexpr(hopper_schedule.GROUP_ROWS)
@@ -317,29 +319,34 @@ def _attention(
     )
 
 
-@functools.cache
-def _shared_layout(width: int, element_size: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(128, width * element_size), 8 * element_size)
+@functools.lru_cache(maxsize=256)
+def _checked_descriptor(shape: torch.Size, dtype: torch.dtype, dim: int) -> TensorDescriptor:
+    width = shape[1]
+    layout = gl.NVMMASharedLayout(min(128, width * dtype.itemsize), 8 * dtype.itemsize)
+    stand_in = torch.empty(shape, dtype=dtype, device="meta")
+    return TensorDescriptor.from_tensor(stand_in, [N.value * dim // width, width], layout)
 
 
-def _tile_descriptor(tensor: torch.Tensor, tile_elements: int) -> TensorDescriptor:
-    width = tensor.shape[1]
-    layout = _shared_layout(width, tensor.element_size())
-    return TensorDescriptor.from_tensor(tensor, [tile_elements // width, width], layout)
+def _tile_descriptor(tensor: torch.Tensor, dim: int) -> TensorDescriptor:
+    descriptor = copy.copy(_checked_descriptor(tensor.shape, tensor.dtype, dim))
+    descriptor.base = tensor
+    return descriptor
 
 
 def attend(operands: Operands, output: torch.Tensor, causal: bool, processors: int) -> None:
     batch, heads, query_length, head_dim = output.shape
-    dim = operands.key.shape[1]
+    query, query_scale, key, key_scale, value, *others, types = operands
+    dim = key.shape[1]
     plan = hopper_schedule.schedule(batch * heads, query_length, processors)
-    stages = 3 if dim * operands.value.element_size() == 256 else 4
-    _attention[(min(plan.items, processors),)](
-        operands.query, operands.query_scale,
-        _tile_descriptor(operands.key, N.value * dim), operands.key_scale,
-        _tile_descriptor(operands.value, N.value * dim), operands.value_affine,
-        operands.key_counts, operands.kv_heads, operands.key_length, operands.tiles,
-        output, heads, query_length, *plan,
-        *wide_strides(operands.query), *wide_strides(output), head_dim, causal, stages,
-        num_warps=4, maxnreg=128,
-        enable_fp_fusion=False,  # a tile's best score must round the same way at each use
+    stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
+    launch(
+        _attention,
+        (min(plan.items, processors), 1),
+        types,
+        (query, query_scale, _tile_descriptor(key, dim), key_scale, _tile_descriptor(value, dim),
+         *others, output, heads, query_length, *plan, *wide_strides(query), *wide_strides(output)),
+        (head_dim, causal, stages),
+        fuse=False,  # a tile's best score must round the same way at each use
+        num_warps=4,
+        maxnreg=128,
     )  # fmt: skip

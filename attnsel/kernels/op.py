@@ -52,7 +52,9 @@ def int8_attention(
     variant, failures = proven_variant(kind)
     if variant is None:
         raise RuntimeError(f"attnsel: no INT8 kernel works here: {'; '.join(failures)}.")
-    with torch.cuda.device(query.get_device()):
+    if not query.is_cuda or query.get_device() == torch.cuda.current_device():
+        return variant(query, key, value, keep, is_causal, scale)
+    with torch.cuda.device(query.device):
         return variant(query, key, value, keep, is_causal, scale)
 
 

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnsel.kernels.launch import launch
 from attnsel.kernels.numerics import (
     HIDDEN_COST,
     STEEPEST_SLOPE,
@@ -30,7 +31,7 @@ class Tiling(NamedTuple):
 def tiling(capability: tuple[int, int], dim: int) -> Tiling:
     """Fixed for each card and padded head dim, so that no length ever retunes."""
     if dim == 256:
-        return Tiling(64, 64, 8, 2 if capability[0] in (9, 10) else 1)
+        return Tiling(64, 64, 4, 2 if capability[0] in (9, 10) else 1)
     if capability[0] in (9, 10):
         return Tiling(64, 128, 4, 2)
     return Tiling(128, 64, 8 if dim == 128 else 4, 3)
@@ -179,11 +180,16 @@ def attend(
     operands: Operands, output: torch.Tensor, causal: bool, formats: Scheme, shape: Tiling
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
-    _attention[(batch * heads * -(-query_length // shape.rows),)](
-        *operands, output, heads, query_length,
-        *wide_strides(operands.query), *wide_strides(output),
-        head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, causal,
-        math.log2(formats.weight_peak), formats.half_accumulator,
-        num_warps=shape.warps, num_stages=shape.stages,
-        enable_fp_fusion=False,  # `tile_best` must round the same way at each use
+    *stored, types = operands
+    strides = (*wide_strides(operands.query), *wide_strides(output))
+    launch(
+        _attention,
+        (batch * heads * -(-query_length // shape.rows), 1),
+        types,
+        (*stored, output, heads, query_length, *strides),
+        (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, causal,
+         math.log2(formats.weight_peak), formats.half_accumulator),
+        fuse=False,  # a tile's best score must round the same way at each use
+        num_warps=shape.warps,
+        num_stages=shape.stages,
     )  # fmt: skip

@@ -1,25 +1,19 @@
-"""The passes that turn strided q, k and v into the kernels' operands."""
+"""Turning strided q, k and v into the attention kernels' operands."""
 
+from __future__ import annotations
+
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
-from attnsel.kernels import scheme
-from attnsel.kernels.numerics import INTERPRETED, bound, to_e4m3, to_half, to_int8
+from attnsel.kernels import passes, scheme
+from attnsel.kernels.launch import launch
 from attnsel.kernels.scheme import Scheme
 
-WIDTH = tl.constexpr(scheme.ROTATION_WIDTH)
-SIGNS = tl.constexpr(scheme.ROTATION_SIGNS)
-QUERY_LENGTH_LIMIT = tl.constexpr(scheme.QUERY_LENGTH_LIMIT)
-KEY_LENGTH_LIMIT = tl.constexpr(scheme.KEY_LENGTH_LIMIT)
-CHUNKS = tl.constexpr(16)  # programs that share one head's statistics
 # About this many programs share a pass, and each loops over its share of the rows.
-QUERY_PROGRAMS, KEY_VALUE_PROGRAMS = 396, 1056
-# Strides travel in units of 8 elements. The compiler then knows their alignment without
-# specialising on their values, which would recompile for a new length.
-STRIDE_UNIT = tl.constexpr(8)
+_QUERY_PROGRAMS, _KEY_VALUE_PROGRAMS = 396, 1056
+_CHUNKS: int = passes.CHUNKS.value
 
 
 class Operands(NamedTuple):
@@ -35,297 +29,7 @@ class Operands(NamedTuple):
     kv_heads: int
     key_length: int
     tiles: int
-
-
-@triton.jit
-def _rotation(dtype: tl.constexpr) -> tl.tensor:
-    """A Hadamard matrix with signed rows. It makes vectors 8 times as long."""
-    index = tl.arange(0, WIDTH)
-    bits = index[:, None] & index[None, :]
-    bits ^= bits >> 4
-    bits ^= bits >> 2
-    flips = (tl.full([WIDTH], SIGNS, tl.int64) >> index).to(tl.int32)
-    matrix = tl.where((bits ^ bits >> 1 ^ flips[:, None]) & 1 == 1, -1.0, 1.0)
-    return matrix if INTERPRETED else matrix.to(dtype)
-
-
-@triton.jit
-def _rotate(x: tl.tensor, rotation: tl.tensor) -> tl.tensor:
-    groups = x.reshape(x.shape[0] * x.shape[1] // WIDTH, WIDTH)
-    return tl.dot(groups.to(rotation.dtype), rotation).reshape(x.shape[0], x.shape[1])
-
-
-@triton.jit
-def _row_steps(x: tl.tensor, LENGTH_LIMIT: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tensor:
-    """Each row's smallest quantisation step; NaN where the row is not finite."""
-    length = tl.sqrt(tl.sum(x * x, 1))
-    step = tl.maximum(tl.max(tl.abs(x), 1) * (1 / 127), 1e-30)
-    if BOUNDED:
-        step = tl.maximum(step, length * (1 / LENGTH_LIMIT))
-    return step + 0.0 * length
-
-
-@triton.jit
-def _load_rows(
-    source: tl.tuple, places: tl.tensor, channels: tl.tensor, HEAD_DIM: tl.constexpr
-) -> tl.tensor:
-    """Read one head's rows at `places` among the `count` that are kept; zeros beyond them."""
-    Head, row_stride, Order, count = source
-    present = places < count
-    rows = places if Order is None else tl.load(Order + places, present, other=0)
-    offsets = (rows * row_stride * STRIDE_UNIT)[:, None] + channels[None, :]
-    return tl.load(Head + offsets, present[:, None] & (channels < HEAD_DIM)[None, :], other=0.0)
-
-
-@triton.jit(do_not_specialize=["length", "batch_stride", "key_stride"])
-def _list_kept_keys(
-    Keep: tl.tensor,
-    Order: tl.tensor,
-    Counts: tl.tensor,
-    length: tl.int32,
-    batch_stride: tl.int64,
-    key_stride: tl.int64,
-    BLOCK: tl.constexpr,
-) -> None:
-    batch = tl.program_id(0).to(tl.int64)
-    count = 0
-    for start in range(0, bound(length), BLOCK):
-        keys = start + tl.arange(0, BLOCK)
-        kept = tl.load(Keep + batch * batch_stride + keys * key_stride, keys < length, other=0) != 0
-        place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
-        tl.store(Order + batch * length + place, keys, kept)
-        count += tl.sum(kept.to(tl.int32), 0)
-    tl.store(Counts + batch, count)
-
-
-_KV_SIZES = ["heads", "length", "k_batch", "k_head", "k_row", "v_batch", "v_head", "v_row"]
-
-
-@triton.jit(do_not_specialize=_KV_SIZES)
-def _channel_statistics(
-    K: tl.tensor,
-    V: tl.tensor,
-    Order: tl.tensor,
-    Counts: tl.tensor,
-    heads: tl.int32,
-    length: tl.int32,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_row: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_row: tl.int64,
-    Partials: tl.tensor,  # [B * Hkv, 3, CHUNKS, D]: shares of K's mean, V's lowest and highest
-    HEAD_DIM: tl.constexpr,
-    D: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    slot = tl.program_id(0) // (D // WIDTH)
-    channels = tl.program_id(0) % (D // WIDTH) * WIDTH + tl.arange(0, WIDTH)
-    chunk = tl.program_id(1)
-    batch, head = slot // heads, slot % heads
-    count = length
-    if Order is not None:
-        count = tl.load(Counts + batch)
-        Order += batch.to(tl.int64) * length
-    K += (batch * k_batch + head * k_head) * STRIDE_UNIT
-    V += (batch * v_batch + head * v_head) * STRIDE_UNIT
-
-    share = 1.0 / tl.maximum(count, 1).to(tl.float32)
-    key_mean = tl.zeros([ROWS, WIDTH], tl.float32)
-    lowest = tl.full([ROWS, WIDTH], float("inf"), tl.float32)
-    highest = -lowest
-    for start in tl.range(bound(chunk * ROWS), bound(count), CHUNKS * ROWS, num_stages=4):
-        places = start + tl.arange(0, ROWS)
-        key = _load_rows((K, k_row, Order, count), places, channels, HEAD_DIM).to(tl.float32)
-        value = _load_rows((V, v_row, Order, count), places, channels, HEAD_DIM).to(tl.float32)
-        key_mean += key * share + 0.0 * value  # unlike the extremes, a sum keeps NaN
-        present = (places < count)[:, None]
-        lowest = tl.where(present, tl.minimum(lowest, value), lowest)
-        highest = tl.where(present, tl.maximum(highest, value), highest)
-
-    Partials += (slot.to(tl.int64) * 3 * CHUNKS + chunk) * D + channels
-    tl.store(Partials, tl.sum(key_mean, 0))
-    tl.store(Partials + CHUNKS * D, tl.min(lowest, 0))
-    tl.store(Partials + 2 * CHUNKS * D, tl.max(highest, 0))
-
-
-@triton.jit
-def _quantise_keys(
-    source: tl.tuple,
-    Partials: tl.tensor,
-    Out: tl.tensor,
-    Scale: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    N: tl.constexpr,
-    BOUNDED: tl.constexpr,
-) -> None:
-    D: tl.constexpr = Partials.shape[1]
-    channels, count = tl.arange(0, D), source[3]
-    mean = tl.sum(tl.load(Partials), 0)
-    rotation = _rotation(source[0].dtype.element_ty)
-    first, step = bound(tl.program_id(1)), bound(tl.num_programs(1))
-    for tile in tl.range(first, bound(tl.cdiv(count, N)), step, num_stages=1):
-        places = tile * N + tl.arange(0, N)
-        key = _load_rows(source, places, channels, HEAD_DIM)
-        # Softmax ignores a shift of every key. Halving keeps float16 in range.
-        centred = to_half(key.to(tl.float32) * 0.5 - (mean * 0.5)[None, :], key.dtype)
-        rotated = _rotate(centred, rotation)
-        steps = _row_steps(rotated, KEY_LENGTH_LIMIT, BOUNDED)
-        unit = tl.max(tl.where(places < count, steps, 0.0), 0)
-        offsets = places.to(tl.int64)[:, None] * D + channels[None, :]
-        tl.store(Out + offsets, to_int8(rotated * (1.0 / unit)))
-        tl.store(Scale + tile, unit * (2 / WIDTH))
-
-
-@triton.jit
-def _quantise_values(
-    source: tl.tuple,
-    Partials: tl.tensor,
-    Out: tl.tensor,
-    Affine: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    N: tl.constexpr,
-    PEAK: tl.constexpr,
-) -> None:
-    D: tl.constexpr = Partials.shape[1]
-    FP8: tl.constexpr = Out.dtype.element_ty != tl.float16
-    channels, count = tl.arange(0, D), source[3]
-    lowest = tl.where(count > 0, tl.min(tl.load(Partials + CHUNKS * D), 0), 0.0)
-    highest = tl.where(count > 0, tl.max(tl.load(Partials + 2 * CHUNKS * D), 0), 0.0)
-    if FP8:
-        # Centre the channel only so far that no value grows, and so none loses precision.
-        middle = 0.5 * lowest + 0.5 * highest
-        shift = tl.minimum(
-            tl.maximum(middle, tl.minimum(2 * highest, 0.0)), tl.maximum(2 * lowest, 0.0)
-        )
-        peak = tl.maximum(highest - shift, shift - lowest)
-        scale = tl.maximum(peak / PEAK, 1e-36)
-    else:
-        # A power of two, so that scaling rounds nothing.
-        peak = tl.maximum(highest, -lowest)
-        exponent = tl.maximum(peak / PEAK, 1e-36).to(tl.int32, bitcast=True) >> 23
-        scale = ((exponent + 1) << 23).to(tl.float32, bitcast=True)
-        shift = tl.zeros([D], tl.float32)
-    if tl.program_id(1) == 0:
-        tl.store(Affine + channels, scale)
-        # INT8 has no NaN, so a non-finite key or value reaches the output through the shift.
-        tl.store(Affine + D + channels, shift + 0.0 * tl.sum(tl.sum(tl.load(Partials), 0), 0))
-
-    gain = (1.0 / scale)[None, :]
-    first, step = bound(tl.program_id(1)), bound(tl.num_programs(1))
-    for tile in tl.range(first, bound(tl.cdiv(count, N)), step, num_stages=1):
-        start = tl.cast(tile, tl.int64) * (N * D)
-        if FP8:
-            # Transposed in words of four keys, which lie in operand order.
-            quads = tl.arange(0, N // 4)
-            places = tile * N + quads // 4 * 16 + quads % 4 * 2
-            words = tl.zeros([N // 4, D], tl.uint32)
-            for byte in tl.static_range(4):
-                value = _load_rows(source, places + byte // 2 * 8 + byte % 2, channels, HEAD_DIM)
-                narrow = to_e4m3((value.to(tl.float32) - shift[None, :]) * gain)
-                words |= narrow.to(tl.uint8, bitcast=True).to(tl.uint32) << 8 * byte
-            Words = (Out + start).to(tl.pointer_type(tl.uint32))
-            tl.store(Words + channels[None, :] * (N // 4) + quads[:, None], words)
-        else:
-            rows = tl.arange(0, N)
-            value = _load_rows(source, tile * N + rows, channels, HEAD_DIM)
-            narrow = (value.to(tl.float32) * gain).to(tl.float16)
-            tl.store(Out + start + rows[:, None] * D + channels[None, :], narrow)
-
-
-@triton.jit(do_not_specialize=[*_KV_SIZES, "tiles"])
-def _quantise_keys_and_values(
-    K: tl.tensor,
-    V: tl.tensor,
-    Order: tl.tensor,
-    Counts: tl.tensor,
-    heads: tl.int32,
-    length: tl.int32,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_row: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_row: tl.int64,
-    Partials: tl.tensor,
-    KOut: tl.tensor,
-    KScale: tl.tensor,
-    VOut: tl.tensor,
-    VAffine: tl.tensor,
-    tiles: tl.int32,
-    HEAD_DIM: tl.constexpr,
-    D: tl.constexpr,
-    N: tl.constexpr,
-    VALUE_PEAK: tl.constexpr,
-    BOUNDED: tl.constexpr,
-) -> None:
-    slot = (tl.program_id(0) // 2).to(tl.int64)
-    batch, head = tl.program_id(0) // 2 // heads, tl.program_id(0) // 2 % heads
-    count = length
-    if Order is not None:
-        count = tl.load(Counts + batch)
-        Order += batch.to(tl.int64) * length
-    Partials += slot * 3 * CHUNKS * D + tl.arange(0, CHUNKS)[:, None] * D + tl.arange(0, D)[None, :]
-    if tl.program_id(0) % 2 == 0:
-        _quantise_keys(
-            (K + (batch * k_batch + head * k_head) * STRIDE_UNIT, k_row, Order, count),
-            Partials, KOut + slot * tiles * (N * D), KScale + slot * tiles,
-            HEAD_DIM, N, BOUNDED,
-        )  # fmt: skip
-    else:
-        _quantise_values(
-            (V + (batch * v_batch + head * v_head) * STRIDE_UNIT, v_row, Order, count),
-            Partials, VOut + slot * tiles * (N * D), VAffine + slot * 2 * D,
-            HEAD_DIM, N, VALUE_PEAK,
-        )  # fmt: skip
-
-
-@triton.jit(
-    do_not_specialize=[
-        "heads",
-        "length",
-        "q_batch",
-        "q_head",
-        "q_row",
-        "o_batch",
-        "o_head",
-        "o_row",
-    ]
-)
-def _quantise_queries(
-    Q: tl.tensor,
-    QOut: tl.tensor,
-    QScale: tl.tensor,
-    octaves: tl.float32,
-    heads: tl.int32,
-    length: tl.int32,
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_row: tl.int64,
-    o_batch: tl.int64,
-    o_head: tl.int64,
-    o_row: tl.int64,
-    HEAD_DIM: tl.constexpr,
-    D: tl.constexpr,
-    ROWS: tl.constexpr,
-    BOUNDED: tl.constexpr,
-) -> None:
-    slot = tl.program_id(0)
-    batch, head = slot // heads, slot % heads
-    channels = tl.arange(0, D)
-    Q += (batch * q_batch + head * q_head) * STRIDE_UNIT
-    rotation = _rotation(Q.dtype.element_ty)
-    first, step = bound(tl.program_id(1) * ROWS), bound(tl.num_programs(1) * ROWS)
-    for start in tl.range(first, bound(length), step, num_stages=3):
-        rows = start + tl.arange(0, ROWS)
-        present = rows < length
-        rotated = _rotate(_load_rows((Q, q_row, None, length), rows, channels, HEAD_DIM), rotation)
-        units = _row_steps(rotated, QUERY_LENGTH_LIMIT, BOUNDED)
-        quantised = to_int8(rotated * (tl.where(octaves < 0, 1.0, -1.0) / units)[:, None])
-        starts = (batch * o_batch + head * o_head + rows * o_row) * (2 * STRIDE_UNIT)
-        tl.store(QOut + starts[:, None] + channels[None, :], quantised, present[:, None])
-        tl.store(QScale + slot.to(tl.int64) * length + rows, units * tl.abs(octaves), present)
+    types: Hashable  # for `launch`
 
 
 def _grid(slots: int, blocks: int, programs: int) -> tuple[int, int]:
@@ -347,21 +51,13 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _kept_keys(keep: torch.Tensor, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
-    keep = keep.expand(batch, -1)
     if keep.data_ptr() % 16:
         keep = keep.clone()
-    order = torch.empty(keep.shape, dtype=torch.int32, device=keep.device)
-    counts = torch.empty(batch, dtype=torch.int32, device=keep.device)
-    _list_kept_keys[(batch,)](
-        keep,
-        order,
-        counts,
-        keep.shape[1],
-        *keep.stride(),
-        BLOCK=8192,
-        num_warps=16,
-        enable_fp_fusion=True,
-    )
+    rows, length = keep.shape
+    order = keep.new_empty((batch, length), dtype=torch.int32)
+    counts = keep.new_empty(batch, dtype=torch.int32)
+    arguments = (keep, order, counts, length, keep.stride(0) if rows > 1 else 0, keep.stride(1))
+    launch(passes.list_kept_keys, (batch, 1), keep.device, arguments, (8192,), num_warps=16)
     return order, counts
 
 
@@ -384,43 +80,46 @@ def quantise(
     dim, tile_keys = scheme.padded_head_dim(head_dim), formats.keys_per_tile
     slots, tiles = batch * kv_heads, -(-key_length // tile_keys)
 
-    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=query.device)
+    types = (query.device, query.dtype, formats.fp8, keep is None)
+    empty, bounded = query.new_empty, formats.integer_softmax
 
     if 2 * head_dim >= dim:
         query_int8 = output.view(torch.int8)
     else:
-        query_int8 = empty(batch, heads, query_length, dim, dtype=torch.int8)
-    query_scale = empty(batch * heads * query_length)
-    query_rows = 8192 // dim
-    _quantise_queries[_grid(batch * heads, -(-query_length // query_rows), QUERY_PROGRAMS)](
-        query, query_int8, query_scale, scale * scheme.LOG2_E, heads, query_length,
-        *wide_strides(query), *wide_strides(query_int8),
-        head_dim, dim, query_rows, formats.integer_softmax, enable_fp_fusion=True,
+        query_int8 = empty((batch, heads, query_length, dim), dtype=torch.int8)
+    query_scale = empty(batch * heads * query_length, dtype=torch.float32)
+    rows = 8192 // dim
+    launch(
+        passes.quantise_queries,
+        _grid(batch * heads, -(-query_length // rows), _QUERY_PROGRAMS),
+        types,
+        (query, query_int8, query_scale, scale * scheme.LOG2_E, heads, query_length,
+         *wide_strides(query), *wide_strides(query_int8)),
+        (head_dim, dim, rows, bounded),
     )  # fmt: skip
 
     order, counts = (None, None) if keep is None else _kept_keys(keep, batch)
-    partials = empty(slots, 3, CHUNKS.value, dim)
-    sources = (
-        key, value, order, counts, kv_heads, key_length,
-        *wide_strides(key), *wide_strides(value), partials,
-    )  # fmt: skip
-    _channel_statistics[(slots * dim // WIDTH.value, CHUNKS.value)](
-        *sources, head_dim, dim, 32, enable_fp_fusion=True
-    )
+    partials = empty((slots, 3, _CHUNKS, dim), dtype=torch.float32)
+    strides = (*wide_strides(key), *wide_strides(value))
+    sources = (key, value, order, counts, kv_heads, key_length, *strides, partials)
+    grid = (slots * dim // scheme.ROTATION_WIDTH, _CHUNKS)
+    launch(passes.channel_statistics, grid, types, sources, (head_dim, dim, 32))
 
-    key_int8 = empty(slots * tiles * tile_keys, dim, dtype=torch.int8)
+    key_int8 = empty((slots * tiles * tile_keys, dim), dtype=torch.int8)
     if formats.fp8:
-        narrow_value = empty(slots * tiles * dim, tile_keys, dtype=torch.float8_e4m3fn)
+        narrow_value = empty((slots * tiles * dim, tile_keys), dtype=torch.float8_e4m3fn)
     else:
-        narrow_value = empty(*key_int8.shape, dtype=torch.float16)
-    key_scale, value_affine = empty(slots * tiles), empty(slots, 2, dim)
-    _quantise_keys_and_values[_grid(2 * slots, tiles, KEY_VALUE_PROGRAMS)](
-        *sources, key_int8, key_scale, narrow_value, value_affine, tiles,
-        head_dim, dim, tile_keys, formats.value_peak, formats.integer_softmax,
-        enable_fp_fusion=True,
-    )  # fmt: skip
+        narrow_value = empty(key_int8.shape, dtype=torch.float16)
+    key_scale = empty(slots * tiles, dtype=torch.float32)
+    value_affine = empty((slots, 2, dim), dtype=torch.float32)
+    launch(
+        passes.quantise_keys_and_values,
+        _grid(2 * slots, tiles, _KEY_VALUE_PROGRAMS),
+        types,
+        (*sources, key_int8, key_scale, narrow_value, value_affine, tiles),
+        (head_dim, dim, tile_keys, formats.value_peak, bounded),
+    )
     return Operands(
         query_int8, query_scale, key_int8, key_scale, narrow_value, value_affine,
-        counts, kv_heads, key_length, tiles,
+        counts, kv_heads, key_length, tiles, types,
     )  # fmt: skip

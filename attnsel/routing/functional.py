@@ -9,9 +9,9 @@ import torch
 from attnsel.core import torch_private
 from attnsel.core.inputs import Arguments
 from attnsel.dispatch.policy import BackendChoice
+from attnsel.routing.catchers import LayerMode, is_inside_layer
 from attnsel.routing.opaque_op import attend
 from attnsel.routing.route import run_unrouted
-from attnsel.routing.scope import LayerMode, is_inside_layer
 
 
 def attention(
