@@ -1,4 +1,4 @@
-"""Relative L2 error against float64 on hard inputs, beside SageAttention 2's on the same tensors."""
+"""Relative L2 error against float64 on hard inputs, beside SageAttention 2's."""
 
 from __future__ import annotations
 

@@ -71,7 +71,7 @@ def pretrained() -> dict[str, list[Tensors]]:
     from skimage import data
     from transformers import AutoModel
 
-    photo = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None] / 127.5 - 1  # type: ignore[no-untyped-call]
+    photo = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None] / 127.5 - 1
     large, small = (
         F.interpolate(photo, side, mode="bicubic", antialias=True) for side in (448, 64)
     )

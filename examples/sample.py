@@ -1,4 +1,4 @@
-"""Sample images from the pretrained google/ddpm-cifar10-32 through attnsel, and print the report."""
+"""Sample images from google/ddpm-cifar10-32 through attnsel, and print the report."""
 
 from __future__ import annotations
 

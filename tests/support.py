@@ -26,7 +26,7 @@ def random_qkv(batch=2, heads=2, queries=50, keys=77, dim=64, dtype=torch.bfloat
 
 
 def math_attention(query, key, value, attn_mask=None, *, dtype=torch.float64, **options):
-    """SDPA's math kernel. It refuses a mask beside is_causal, where the other kernels apply both."""
+    """SDPA's math kernel. Like the fused kernels, this takes a mask beside is_causal."""
     if attn_mask is not None and options.pop("is_causal", False):
         attn_mask = attn_mask & attn_mask.new_ones(query.shape[-2], key.shape[-2]).tril()
     if attn_mask is not None and attn_mask.is_floating_point():

@@ -82,9 +82,13 @@ CASES = {
     "padding-shared": Case({}, {}, lambda: padding(MIDDLE), "padding"),
     "padding-to-one-key": Case({}, {}, lambda: padding(slice(1, None)), "padding"),
     "padding-hides-all": Case({}, {}, lambda: padding(ALL, END), "padding"),
-    "padding-10000": Case({}, {}, lambda: additive(padding(END, ALL), -1e4).repeat(1, 2, 1, 1), "padding"),
+    "padding-10000": Case(
+        {}, {}, lambda: additive(padding(END, ALL), -1e4).repeat(1, 2, 1, 1), "padding"
+    ),
     "padding-inf": Case({}, {}, lambda: additive(padding(ALL, MIDDLE), -INF), "padding"),
-    "padding-grouped": Case({"heads": 4, "kv_heads": 2}, {"enable_gqa": True}, lambda: padding(END), "padding"),
+    "padding-grouped": Case(
+        {"heads": 4, "kv_heads": 2}, {"enable_gqa": True}, lambda: padding(END), "padding"
+    ),
     "dense": Case({}, {}, dense_with_empty_row, True),
     "dense-inf": Case({}, {}, lambda: additive(dense_with_empty_row(), -INF), True),
     "dense-rows-only": Case({}, {}, lambda: torch.arange(50)[:, None] % 3 > 0, True),
@@ -96,7 +100,7 @@ CASES = {
     "shared-keys": Case({}, reshape=lambda x: x if x.shape[2] == 50 else x[:1]),
     "misaligned": Case({}, reshape=misaligned),
     "channels-first": Case({}, reshape=lambda x: x.mT.contiguous().mT),
-}  # fmt: skip
+}
 
 
 def results(function, tensors, mask, options, gradient):

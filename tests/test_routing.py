@@ -231,7 +231,7 @@ def test_a_bad_variable_is_named_and_an_empty_one_is_unset(monkeypatch):
     model = Net()
     monkeypatch.setenv("ATTNSEL_BACKEND", "cudn")
     with pytest.raises(
-        attnsel.AttnselError, match="'cudn' in ATTNSEL_BACKEND. Did you mean 'cudnn'"
+        attnsel.AttnselError, match=r"'cudn' in ATTNSEL_BACKEND\. Did you mean 'cudnn'"
     ):
         attnsel.set_backend(model, "x2")
     monkeypatch.setenv("ATTNSEL_BACKEND", '""')

@@ -126,11 +126,13 @@ def test_float32_lora_on_flash_is_refused_by_name_outside_autocast(with_lora):
         with_lora.attn(INPUT.bfloat16())
     assert str(refusal.value).splitlines() == [
         "flash cannot run attn:",
-        "  - query, key and value are float32 and autocast is off; flash needs float16 or bfloat16.",
+        "  - query, key and value are float32 and autocast is off; "
+        "flash needs float16 or bfloat16.",
         "    This layer has float32 weights: qkv.lora_down, qkv.lora_up.",
-        '    Run under torch.autocast("cpu", torch.bfloat16), or keep the model and any LoRA in bfloat16.',
+        '    Run under torch.autocast("cpu", torch.bfloat16), '
+        "or keep the model and any LoRA in bfloat16.",
         "These can run it: fp32, math, sdpa, x2, x3.",
-    ]  # fmt: skip
+    ]
 
 
 def test_float32_lora_on_flash_trains_under_autocast(with_lora):

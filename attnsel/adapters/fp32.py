@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -35,11 +36,12 @@ def _run_in_chunks(inputs: Inputs) -> torch.Tensor:
     if len(chunks) == 1 or not inputs.needs_gradient:
         return torch.cat([_run_rows(inputs, rows) for rows in chunks], 2)
 
-    def run(rows: range, *tensors: torch.Tensor) -> torch.Tensor:
-        return _run_rows(inputs._replace(**dict(zip(Inputs._fields, tensors, strict=False))), rows)
+    # Recomputed in backward, or every chunk's scores would be kept. The tensors are passed one
+    # by one, so that the checkpoint finds their device and repeats its dropout.
+    def run(rows: range, *fields: Any) -> torch.Tensor:
+        return _run_rows(Inputs(*fields), rows)
 
-    # Recomputed in backward, or every chunk's scores would be kept.
-    parts = [checkpoint(run, rows, *inputs[:4], use_reentrant=False) for rows in chunks]
+    parts = [checkpoint(run, rows, *inputs, use_reentrant=False) for rows in chunks]
     return torch.cat(parts, 2)
 
 

@@ -57,8 +57,9 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
             return output
 
         assert call.dtypes is not None and call.head_dim is not None
+        device_type, index = call.device
         kind = Kind(
-            torch.device(*call.device),
+            torch.device(device_type) if index is None else torch.device(device_type, index),
             getattr(torch, call.dtypes[0]),
             -(-call.head_dim // 8) * 8,
             fp8,

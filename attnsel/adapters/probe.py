@@ -50,7 +50,7 @@ def probe_package(requirement: Requirement) -> Package | None:
 
 def _cudnn_version() -> tuple[int, int] | None:
     try:
-        number = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        number = torch.backends.cudnn.version()
     except RuntimeError:  # an incompatible cuDNN came first on the library path
         return None
     if number is None:
@@ -95,4 +95,4 @@ def probe(backends: Iterable[Backend]) -> Platform:
     requirements = dict.fromkeys(each for backend in backends for each in backend.requirements)
     packages = tuple(filter(None, map(probe_package, requirements)))
     dtype = autocast_dtype("cuda" if machine.gpus else machine.accelerator)
-    return replace(machine, packages=packages, autocast=dtype and dtype_name(dtype))
+    return replace(machine, packages=packages, autocast=dtype_name(dtype) if dtype else None)

@@ -80,7 +80,9 @@ def _run_version_2(sageattn: Sageattn, inputs: Inputs) -> torch.Tensor:
 def _run_in_range(run: Callable[[Inputs], torch.Tensor], inputs: Inputs) -> torch.Tensor:
     """Scale each head's values by a power of two, since P.V may be summed in float16."""
     query, key, value = inputs[:3]
-    peak = torch.linalg.vector_norm(value, float("inf"), dim=(2, 3), keepdim=True).float()
+    peak: torch.Tensor = torch.linalg.vector_norm(
+        value, float("inf"), dim=(2, 3), keepdim=True
+    ).float()
     factor = (peak / _VALUE_PEAK).log2().ceil().clamp_min(0).exp2().to(value.dtype)
     with torch.cuda.device(query.get_device()):  # version 2 changes it and never changes it back
         output = run(inputs.with_tensors(query, key, value / factor))

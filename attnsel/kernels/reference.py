@@ -16,7 +16,8 @@ def _rotate(x: torch.Tensor) -> torch.Tensor:
         for i in range(width)
     ]
     padded = F.pad(x.double(), (0, scheme.padded_head_dim(x.shape[-1]) - x.shape[-1]))
-    return (padded.unflatten(-1, (-1, width)) @ padded.new_tensor(matrix)).flatten(-2)
+    groups = padded.reshape(*x.shape[:-1], -1, width)
+    return (groups @ padded.new_tensor(matrix)).flatten(-2)
 
 
 def _row_steps(x: torch.Tensor, length_limit: float, formats: Scheme) -> torch.Tensor:

@@ -130,7 +130,8 @@ def _scan_class(kind: type) -> tuple[dict[str, frozenset[str]], frozenset[str], 
 
 
 def _layer(name: str, module: nn.Module) -> Layer | None:
-    uses, found, compiled = _scan_class(type(module))
+    kind: type = type(module)
+    uses, found, compiled = _scan_class(kind)
     used, search = frozenset({"forward"}).union(*uses.values()), _Search()
     reaching = set(found)
     reaching |= {n for n, value in vars(module).items() if n in used and search.reaches(value)}
@@ -141,7 +142,6 @@ def _layer(name: str, module: nn.Module) -> Layer | None:
         reaching |= callers
     if not reaching:
         return None
-    kind = type(module)
     methods = {n for n in reaching if inspect.isfunction(inspect.getattr_static(kind, n, None))}
     ordered = tuple(sorted(methods | {"forward", "__call__"}))
     return Layer(name or kind.__name__, module, ordered, compiled or search.passed_compiled)

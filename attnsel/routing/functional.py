@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ def attention(
         )
         return output
     if torch.compiler.is_compiling() or torch_private.top_mode_is(LayerMode):
-        choices = backend if isinstance(backend, (list, tuple)) else [backend]
+        choices: Any = backend if isinstance(backend, (list, tuple)) else [backend]
         names = ",".join([each.name if isinstance(each, enum.Enum) else each for each in choices])
         return attend(None, names, *arguments, scale, enable_gqa)
     with torch_private.not_catching_sdpa():

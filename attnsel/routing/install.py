@@ -67,10 +67,7 @@ def _install(
     classes = [subclass.routed_class(layer) for layer in layers]
 
     # Nothing below can be refused.
-    modules = targets.all_modules(parts)
-    for untouched in set(targets.all_modules(targets.components(model))).difference(modules):
-        _remove(untouched)  # an earlier "auto" reached further into the pipeline
-    switched = [module for module in modules if libraries.switch_to_sdpa(module)]
+    switched = [module for module in targets.all_modules(parts) if libraries.switch_to_sdpa(module)]
     routed = {layer.module for layer in layers}
     for layer, routed_class in zip(layers, classes, strict=True):
         route = subclass.attach(layer, routed_class)
@@ -85,11 +82,6 @@ def _remove_route(module: nn.Module) -> None:
     if route is not None:
         route.policy = None
         route.after_recompute(lambda: subclass.detach(module) if route.policy is None else None)
-
-
-def _remove(module: nn.Module) -> None:
-    _remove_route(module)
-    libraries.switch_back(module)
 
 
 def set_backend(
@@ -116,7 +108,8 @@ def set_backend(
 def reset_backend(model: object) -> None:
     """Undo `set_backend`. A model that has none is left alone."""
     for module in targets.all_modules(targets.components(model)):
-        _remove(module)
+        _remove_route(module)
+        libraries.switch_back(module)
 
 
 @contextlib.contextmanager

@@ -63,7 +63,7 @@ class KeptGraph:
     ) -> torch.Tensor:
         with torch_private.autograd_inside_op():
             anchor = torch.zeros((), device="cpu", requires_grad=True)
-            sources = [
+            sources: list[Any] = [
                 _Source.apply(anchor, x.detach()) if x is not None and needed else x  # type: ignore[no-untyped-call]
                 for x, needed in zip(inputs, needs_gradient, strict=True)
             ]

@@ -58,7 +58,7 @@ def _attend(*args: Any) -> tuple[torch.Tensor, torch.Tensor]:
     strides = _empty_output(arguments, "meta").stride()
 
     def run(*tensors: Any) -> torch.Tensor:
-        call = Arguments(*tensors, *arguments[4:])
+        call = Arguments._make((*tensors, *arguments[4:]))
         output = run_unrouted(backend, call) if token is None else route_of_token(token).run(call)
         return _fresh(output, strides, tensors)
 

@@ -54,7 +54,8 @@ class Route:
             self.token = torch.tensor([number], device="cpu")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Route:
-        copy = Route(memo.get(id(self.module()), self.module()), self.name)
+        module: Any = self.module()
+        copy = Route(memo.get(id(module), module), self.name)
         copy.policy, copy.expects_calls = self.policy, self.expects_calls
         return copy
 

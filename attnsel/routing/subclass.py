@@ -33,7 +33,7 @@ def _subclass(base: Any, methods: tuple[str, ...], has_compiled_parts: bool) -> 
 
     def copy_with_route(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
         clone = memo[id(self)] = object.__new__(type(self))
-        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return clone
 
     namespace = {
@@ -56,7 +56,7 @@ def route_of(module: nn.Module) -> Route | None:
 
 
 def routed_class(layer: Layer) -> Any:
-    current = type(layer.module)
+    current: type = type(layer.module)
     if hasattr(current, _BASE):
         return current
     return _subclass(current, layer.methods, layer.has_compiled_parts)

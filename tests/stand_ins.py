@@ -1,0 +1,65 @@
+"""Stand-ins for the optional packages, with their signatures and their traps.
+
+They prove that an adapter calls its package correctly, and nothing about the package's kernel.
+"""
+
+import types
+
+import torch
+import torch.nn.functional as F
+from support import math_attention
+
+
+def _bottom_right(q, k, v, scale, causal):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    assert q.shape[-1] == v.shape[-1] and q.stride(-1) == 1
+    mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+    output = math_attention(q, k, v, mask if causal else None, scale=scale, enable_gqa=True)
+    return output.to(q.dtype).transpose(1, 2)
+
+
+def flash2(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, *, deterministic=False):
+    return _bottom_right(q, k, v, softmax_scale, causal)
+
+
+def flash3(q, k, v, softmax_scale=None, causal=False, *, deterministic=False):
+    assert q.shape[-1] % 8 == 0
+    return _bottom_right(q, k, v, softmax_scale, causal)
+
+
+def flash_with_tuple(q, k, v, *, softmax_scale=None, causal=False, deterministic=False):
+    return flash3(q, k, v, softmax_scale, causal), None
+
+
+class LowerTriangularMask:
+    pass
+
+
+def memory_efficient_attention(query, key, value, attn_bias=None, p=0.0, scale=None):
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    assert query.shape[1] == key.shape[1]
+    causal = isinstance(attn_bias, LowerTriangularMask)
+    if isinstance(attn_bias, torch.Tensor):
+        assert attn_bias.dtype == query.dtype and attn_bias.stride(2) % 8 == 0
+        assert attn_bias.shape == (*query.shape[:3], key.shape[2])
+    bias = None if causal else attn_bias
+    output = math_attention(query, key, value, bias, is_causal=causal, scale=scale)
+    return output.to(query.dtype).transpose(1, 2)
+
+
+def sage2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
+    assert tensor_layout == "HND" and q.shape[-1] in (64, 128)
+    assert not is_causal or q.shape[2] == k.shape[2]
+    output = math_attention(q, k, v.half(), is_causal=is_causal, scale=sm_scale, enable_gqa=True)
+    return output.to(q.dtype)
+
+
+def sage1(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
+    k -= k.mean(2, keepdim=True)
+    if not is_causal:
+        k, v = (F.pad(x, (0, 0, 0, -x.shape[2] % 64)) for x in (k, v))
+    return sage2(q, k, v, tensor_layout, is_causal, sm_scale)
+
+
+def module(**members):
+    return types.SimpleNamespace(**members)

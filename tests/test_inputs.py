@@ -1,0 +1,137 @@
+"""Bad arguments, mixed dtypes, and the reading of masks."""
+
+import pytest
+import torch
+from support import error, math_attention, random_qkv
+
+import attnsel
+from attnsel.adapters import fp32
+from attnsel.core import masks
+
+INF = float("inf")
+
+
+def ones(*shape, **options):
+    return torch.ones(shape, **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key": ones(2, 4, 7, 16)}, r"same head dim.*key \[2, 4, 7, 16\]"),
+        ({"value": ones(2, 4, 6, 8)}, "same length"),
+        ({"key": ones(3, 4, 7, 8)}, r"batch or head sizes differ\. Got"),
+        ({"key": ones(2, 2, 7, 8), "value": ones(2, 2, 7, 8)}, "pass enable_gqa=True"),
+        ({"key": ones(2, 3, 7, 8), "enable_gqa": True}, "must divide"),
+        ({"attn_mask": ones(2, 7).bool()}, r"to \[2, 4, 5, 7\].*mask\[:, None, None, :\]"),
+        ({"attn_mask": ones(5, 7).long()}, r"mask\.bool\(\)"),
+        ({"attn_mask": [True]}, "attn_mask is a list"),
+        ({"attn_mask": ones(5, 7, device="meta")}, "attn_mask is on meta"),
+        ({"value": ones(2, 4, 7, 8, device="meta")}, "value is on meta"),
+        ({"query": ones(8)}, r"shape \[8\]"),
+        ({"query": None}, "query is a NoneType"),
+        ({"key": ones(2, 4, 7, 8).int()}, "key is torch.int32"),
+        ({"dropout_p": 1.5}, "from 0 to 1"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    arguments = {"query": ones(2, 4, 5, 8), "key": ones(2, 4, 7, 8), "value": ones(2, 4, 7, 8)}
+    with pytest.raises(attnsel.AttnselError, match=message):
+        attnsel.attention(**arguments | changes)
+
+
+def test_mixed_dtypes_outside_autocast_are_widened_or_refused():
+    query, key, value = random_qkv(dtype=torch.float32)
+    output = attnsel.attention(query, key, value.bfloat16(), backend="sdpa")
+    assert output.dtype == torch.bfloat16
+    assert error(output, math_attention(query, key, value)) < 0.004
+    with pytest.raises(attnsel.UnsupportedError, match="query and key are float32 and autocast"):
+        attnsel.attention(query, key, value.bfloat16(), backend="flash")
+    with pytest.raises(attnsel.UnsupportedError, match="mix float16 and bfloat16"):
+        attnsel.attention(query.half(), key.half(), value.bfloat16(), backend="flash")
+
+
+def test_fp32_sees_the_tensors_from_before_autocast():
+    query, key, value = random_qkv(dtype=torch.float32, device="cpu")
+    key += 1e5  # beyond float16, and no change to softmax
+    with torch.autocast("cpu", torch.float16):
+        output = attnsel.attention(query, key, value, backend="fp32")
+    assert output.dtype == torch.float16
+    assert error(output, math_attention(query, key, value)) < 0.05
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.randn(50, 77)}])
+def test_fp32_in_chunks_keeps_no_scores_for_backward(options, monkeypatch):
+    monkeypatch.setattr(fp32, "_SCORES_AT_ONCE", 4 * 77 * 8)
+    tensors = [x.requires_grad_() for x in random_qkv(dim=8, dtype=torch.float32, device="cpu")]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        actual = attnsel.attention(*tensors, **options, backend="fp32")
+    assert not any(x.shape[1:] == (2, 8, 77) for x in saved)
+    expected = math_attention(*tensors, **options)
+    pairs = [[x, *torch.autograd.grad(x.square().sum(), tensors)] for x in (actual, expected)]
+    assert max(map(error, *pairs)) < 1e-5
+
+
+def test_a_remembered_call_does_not_outlive_its_conditions():
+    tensors = random_qkv(keys=50)
+    attnsel.register_backend("lossy", lambda q, k, v, **_: v, exact=False)
+    for _ in range(2):
+        assert attnsel.attention(*tensors, backend=["lossy", "math"]) is tensors[2]
+    tensors[0].requires_grad_()
+    assert (
+        error(attnsel.attention(*tensors, backend=["lossy", "math"]), math_attention(*tensors))
+        < 0.01
+    )
+
+
+def test_a_mask_changed_in_place_is_read_again():
+    tensors = random_qkv()
+    mask = torch.ones(2, 1, 1, 77, dtype=torch.bool, device=tensors[0].device)
+    for hidden in (0, 0, 30):
+        mask[..., :hidden] = False
+        output = attnsel.attention(*tensors, mask, backend="flash")
+        assert error(output, math_attention(*tensors, mask)) < 0.01
+
+
+def test_nested_tensors_run_on_sdpa_only():
+    rows = [torch.randn(length, 2, 8) for length in (3, 5)]
+    nested = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    first = attnsel.attention(nested, nested, nested).unbind()[0]
+    assert error(first, math_attention(*[rows[0].transpose(0, 1)] * 3)) < 1e-5
+    with pytest.raises(attnsel.UnsupportedError, match="nested"):
+        attnsel.attention(nested, nested, nested, backend="flash")
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind", "keep"),
+    [
+        ([[True, True], [True, True]], "none", None),
+        ([[True, False], [True, False]], "padding", [True, False]),
+        ([[True, False], [True, True]], "dense", None),
+        ([[True, False], [False, False]], "dense", None),
+        ([[-0.0, -9984.0]], "padding", [True, False]),
+        ([[torch.finfo().min, 0.0]], "padding", [False, True]),
+        ([[-INF, -INF]], "padding", [False, False]),
+        ([[-1e4, -1e4]], "none", None),
+        ([[1.0, 1.0]], "none", None),
+        ([[torch.finfo().min] * 2], "dense", None),
+        ([[0.0, -100.0]], "dense", None),
+        ([[0.0, float("nan")]], "dense", None),
+    ],
+)
+def test_reading_a_mask(rows, kind, keep):
+    reading = masks.read(torch.tensor(rows)[None, None], 2)
+    assert (reading.kind, None if keep is None else reading.keep.flatten().tolist()) == (kind, keep)
+
+
+def test_padding_that_differs_between_heads_is_dense():
+    assert masks.read(torch.eye(2, dtype=torch.bool).view(1, 2, 1, 2), 2).kind == "dense"
+
+
+def test_a_float_mask_of_zeros_and_ones_keeps_its_meaning_and_warns():
+    tensors = random_qkv(device="cpu")
+    mask = (torch.arange(77) < 40).bfloat16()
+    with pytest.warns(UserWarning, match="hides nothing"):
+        output = attnsel.attention(*tensors, mask, backend=["flash", "sdpa"])
+    assert error(output, math_attention(*tensors, mask)) < 0.01

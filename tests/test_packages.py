@@ -1,0 +1,151 @@
+"""The adapters of optional packages, without a GPU: their calls, and packages that are broken."""
+
+import ast
+import json
+import os
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import stand_ins
+import torch
+from support import error, math_attention, random_qkv, run_python
+
+from attnsel import Gpu, Package, Platform
+from attnsel.adapters import registry
+from attnsel.core.call import Call
+from attnsel.core.inputs import Arguments, normalise
+from attnsel.dispatch.adapt import run_adapted
+
+# The backend, the stand-in, and the module's other members.
+PACKAGES = {
+    "flash2": ("flash", stand_ins.flash2, {}),
+    "flash3": ("flash3", stand_ins.flash3, {}),
+    "flash3-old": ("flash3", stand_ins.flash_with_tuple, {}),
+    "flash4": ("flash4", stand_ins.flash_with_tuple, {}),
+    "xformers": ("xformers", stand_ins.memory_efficient_attention,
+                 {"LowerTriangularMask": stand_ins.LowerTriangularMask}),
+    "sage1": ("sage", stand_ins.sage1, {}),
+    "sage2": ("sage", stand_ins.sage2, {"sageattn_qk_int8_pv_fp16_cuda": None}),
+}  # fmt: skip
+# Where each real function is defined, in the archives that .ci/run downloads.
+SOURCES = {
+    "flash2": ("flash_attn-*.tar.gz", "/flash_attn/flash_attn_interface.py"),
+    "flash3": ("flash_attn-*.tar.gz", "/hopper/flash_attn_interface.py"),
+    "flash4": ("flash_attn_4-*.whl", "flash_attn/cute/interface.py"),
+    "xformers": ("xformers-*.whl", "xformers/ops/fmha/__init__.py"),
+    "sage1": ("sageattention-*.whl", "sageattention/core.py"),
+}
+PADDING = (torch.arange(77) % torch.tensor([[3], [5]]) > 0)[:, None, None]
+CALLS = {
+    "ragged": ({}, {}),
+    "scale": ({"dim": 20}, {"scale": 0.4}),
+    "grouped": ({"heads": 4, "kv_heads": 2}, {"enable_gqa": True}),
+    "narrow-value": ({"value_dim": 16}, {}),
+    "causal-more-keys": ({}, {"is_causal": True}),
+    "causal-more-queries": ({"queries": 100}, {"is_causal": True}),
+    "padding": ({}, {"attn_mask": PADDING}),
+}
+
+
+def adapter_for(package, monkeypatch, calls):
+    name, function, members = PACKAGES[package]
+    backend = registry.backend_named(name)
+    (requirement,) = backend.requirements
+
+    def spy(*args, **kwargs):
+        calls.append((args, kwargs))
+        return function(*args, **kwargs)
+
+    module = stand_ins.module(**members, **{requirement.attribute: spy})
+    monkeypatch.setitem(sys.modules, requirement.module, module)
+    installed = [Package(requirement.distribution, "1.0.6" if package == "sage1" else "2.2.0")]
+    platform = Platform(accelerator="cuda", gpus=[Gpu("A10", (8, 6))], packages=installed)
+    kernel, dense_mask = backend.load(platform, Call()), backend.limits(platform, Call()).dense_mask
+    return lambda *args, **kwargs: run_adapted(
+        kernel, normalise(Arguments(*args, **kwargs))[0], dense_mask
+    )
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_adapter_neutralises_its_packages_traps(package, call, monkeypatch):
+    sizes, options = CALLS[call]
+    query, key, value = random_qkv(**sizes, device="cpu")
+    key, value, calls = key + 1, value * 1e5, []
+    original_key = key.clone()
+    output = adapter_for(package, monkeypatch, calls)(query, key, value, **options)
+    assert calls
+    assert torch.equal(key, original_key)
+    assert error(output, math_attention(query, key, value, **options)) < 0.01
+
+
+def real_source(pattern, ending):
+    (path,) = Path(os.environ["ATTNSEL_TEST_ARCHIVES"]).glob(pattern)
+    if path.suffix == ".whl":
+        return zipfile.ZipFile(path).read(ending)
+    with tarfile.open(path) as archive:
+        return archive.extractfile(next(m for m in archive if m.name.endswith(ending))).read()
+
+
+@pytest.mark.skipif("ATTNSEL_TEST_ARCHIVES" not in os.environ, reason="see docs/architecture.md")
+@pytest.mark.parametrize("package", SOURCES)
+def test_the_call_fits_the_real_signature(package, monkeypatch):
+    calls = []
+    adapter_for(package, monkeypatch, calls)(*random_qkv(device="cpu"))
+    name = registry.backend_named(PACKAGES[package][0]).requirements[0].attribute
+    definitions = ast.parse(real_source(*SOURCES[package])).body
+    (real,) = (each.args for each in definitions if getattr(each, "name", None) == name)
+    named = [each.arg for each in real.args + real.kwonlyargs]
+    args, kwargs = calls[0]
+    assert [each[0] for each in named[: len(args)]] == ["q", "k", "v"]
+    assert set(kwargs) <= set(named[3:])  # by name, since **kwargs would swallow a wrong one
+
+
+def install(folder, distribution, version, files):
+    metadata = f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n"
+    files = {**files, f"{distribution.replace('-', '_')}-{version}.dist-info/METADATA": metadata}
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_a_broken_package_breaks_only_its_own_backend(tmp_path):
+    failure = "print('noise')\nraise ImportError('DLL load failed while importing _fused')"
+    install(tmp_path, "sageattention", "2.2.0", {"sageattention/__init__.py": failure})
+    install(tmp_path, "xformers", "0.0.36", {"xformers/__init__.py": "", "xformers/ops.py": ""})
+    result = run_python("-m", "attnsel", "doctor", "--json", paths=[tmp_path])
+    backends = {each["name"]: each for each in json.loads(result.stdout)["backends"]}
+    states = [backends[name]["state"] for name in ("sage", "xformers", "sdpa", "flash")]
+    assert states == ["broken", "broken", "works", "works"]
+    assert "DLL load failed while importing _fused" in " ".join(backends["sage"]["details"])
+    assert "has no memory_efficient_attention" in " ".join(backends["xformers"]["details"])
+
+
+def test_flash_attn_4_alone_is_not_mistaken_for_flash_attn(tmp_path):
+    if any(Path(folder, "flash_attn", "__init__.py").exists() for folder in sys.path):
+        pytest.skip("the real flash-attn is installed")
+    install(
+        tmp_path, "flash-attn-4", "4.0.0", {"flash_attn/cute/__init__.py": "flash_attn_func = 0"}
+    )
+    result = run_python("-m", "attnsel", "doctor", "--json", paths=[tmp_path])
+    packages = json.loads(result.stdout)["platform"]["packages"]
+    assert [(p["name"], p["error"]) for p in packages if "flash" in p["name"]] == [
+        ("flash-attn-4", None)
+    ]
+
+
+def test_no_optional_package_is_imported_until_its_backend_is_asked_for(tmp_path):
+    for name in ("sageattention", "xformers", "flash_attn", "flash_attn_interface"):
+        (tmp_path / f"{name}.py").write_text("print(__name__)")
+    program = """
+import sys, attnsel
+assert "torch" not in sys.modules
+import torch
+attnsel.attention(*torch.ones(3, 1, 1, 2, 8), backend="sdpa")
+attnsel.check("sage")
+"""
+    result = run_python("-c", program, paths=[tmp_path])
+    assert result.stdout.split() == ["sageattention"], result.stderr
