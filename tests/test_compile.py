@@ -26,6 +26,8 @@ def compiled(model, part="model", **options):
 @pytest.mark.parametrize("part", ["model", "blocks", "layers"])
 @pytest.mark.parametrize("reentrant", [None, False], ids=["stored", "checkpointed"])
 def test_training_step(part, reentrant):
+    if (part, reentrant) == ("model", False) and torch.__version__ < "2.8":
+        pytest.skip("torch 2.7 breaks the graph at a checkpoint")
     model = Net()
     model.reentrant = reentrant
     attnsel.set_backend(model, "x2")
@@ -105,6 +107,7 @@ def test_masks_are_judged_when_compiled_code_runs():
             step(model)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 breaks the graph at a checkpoint")
 def test_dropout_is_repeated_by_a_compiled_checkpoint():
     results = []
     for reentrant in (None, False):

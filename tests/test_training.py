@@ -100,6 +100,37 @@ def test_frozen_attention_in_a_checkpoint_repeats_its_choice(reentrant):
     assert_close(weight.grad, output.detach())
 
 
+@pytest.mark.parametrize("style", ["context", "setup_context"])
+def test_a_trainers_own_checkpoint_function(style):
+    class Rerun(torch.autograd.Function):
+        @staticmethod
+        def backward(saved, gradient):
+            x = saved.x.detach().requires_grad_()
+            with torch.enable_grad():
+                return torch.autograd.grad(model(x), x, gradient)
+
+    class WithContext(Rerun):
+        @staticmethod
+        def forward(saved, x):
+            saved.x = x
+            return model(x)
+
+    class WithSetup(Rerun):
+        @staticmethod
+        def forward(x):
+            return model(x)
+
+        @staticmethod
+        def setup_context(saved, inputs, output):
+            saved.x = inputs[0]
+
+    attnsel.register_backend("lossy", scaled_query(3), exact=False)
+    model, x = Net(), INPUT.clone().requires_grad_()
+    attnsel.set_backend(model, ["lossy", "x2"])
+    outputs = [model(x), (WithContext if style == "context" else WithSetup).apply(x)]
+    assert_close(*([y, *torch.autograd.grad(y.sin().sum(), x)] for y in outputs))
+
+
 class Lora(nn.Module):
     """Leaves its result in float32, as hand-written adapters often do."""
 

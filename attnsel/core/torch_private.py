@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch._dynamo.utils
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._subclasses.fake_tensor import is_fake
 
 _C: Any = torch._C
@@ -76,9 +76,26 @@ def is_catching_sdpa() -> bool:
 
 # ---- Catching SDPA in compiled code, through a TorchFunctionMode ----
 
+
+def _call(function: Callable[..., object], *args: object) -> object:
+    return function(*args)
+
+
 # Dynamo rejects pushing a mode inside a compiled checkpoint, although the pop follows.
-unchecked: Any = _disable_side_effect_safety_checks_for_current_subtracer
-frame_compiler = _C._dynamo.eval_frame.get_eval_frame_callback
+# torch 2.7 has no way round that, and breaks the graph there.
+unchecked: Any = getattr(
+    torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", _call
+)
+
+
+def is_compiling_frames() -> bool:
+    """Whether Dynamo will compile the next Python call. torch 2.7's own getter corrupts memory."""
+    callback = _C._dynamo.eval_frame.set_eval_frame(None)
+    _C._dynamo.eval_frame.set_eval_frame(callback)
+    return callback is not None
+
+
+skip_code(is_compiling_frames.__code__)
 
 
 def top_mode_is(kind: type) -> bool:
@@ -146,7 +163,7 @@ class Region(NamedTuple):
     """Code that backward may run again: a checkpoint, or an autograd.Function."""
 
     marker: object
-    """The same object in the forward and in the replay."""
+    """The same object in the forward and in the replay, or None if there is no such object."""
     replaying: bool
     reentrant: bool
     """Its forward runs without gradients although it is training."""
@@ -169,47 +186,45 @@ def _checkpoint_region(frame: types.FrameType) -> Region | None:
     return None
 
 
-def _function_region(frame: types.FrameType, callee: types.FrameType) -> Region | None:
-    context = frame.f_locals.get("self")
-    replaying = isinstance(context, _Context)
-    if not replaying:
-        first = next(iter(callee.f_locals.values()), None)
-        candidates = (first, *callee.f_locals.get("args", ())[:1], callee.f_locals.get("ctx"))
-        context = next((each for each in candidates if isinstance(each, _Context)), None)
-    function = frame.f_locals.get("cls") or getattr(context, "_forward_cls", None)
-    module = getattr(function, "__module__", "")
-    if function is None or module.startswith("torch._library") or "Generated" in function.__name__:
+def _may_be_function_method(code: types.CodeType) -> bool:
+    """`Function.apply` has no Python frame in newer torch, so its static methods are sought."""
+    first = code.co_varnames[0] if code.co_argcount else ""
+    return first == "ctx" or (code.co_name in ("forward", "backward") and first != "self")
+
+
+def _function_region(frame: types.FrameType) -> Region | None:
+    if frame.f_globals.get("__name__", "").startswith("torch._library"):
         return None  # a custom op, which never runs its forward again
-    if context is None:  # a forward with setup_context is not given one
-        return (
-            Region(function, False, True) if _any_needs_gradient(frame.f_locals["args"]) else None
-        )
+    arguments = [
+        frame.f_locals.get(n) for n in frame.f_code.co_varnames[: frame.f_code.co_argcount]
+    ]
+    context: Any = arguments[0] if arguments else None
+    if not isinstance(context, _Context):  # a forward with setup_context is not given one
+        in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        training = any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
+        return Region(None, replaying=False, reentrant=True) if in_function and training else None
     if not context.next_functions:
         return None  # applied under no_grad
-    compiled = module.startswith("torch._functorch")
-    return Region(context, replaying, reentrant=not compiled, compiled=compiled)
-
-
-def _any_needs_gradient(values: tuple[object, ...]) -> bool:
-    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+    compiled = context._forward_cls.__module__.startswith("torch._functorch")
+    return Region(context, _C._current_autograd_node() is context, not compiled, compiled)
 
 
 def enclosing_regions(boundary_module: str) -> tuple[list[Region], int]:
     """The regions on the stack, innermost first, and how many lie inside `boundary_module`."""
     regions: list[Region] = []
     inside = None
-    callee = sys._getframe()
-    while (frame := callee.f_back) is not None:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
         module, region = frame.f_globals.get("__name__"), None
-        if module == boundary_module and inside is None:
-            inside = len(regions)
+        if module == boundary_module:
+            inside = len(regions) if inside is None else inside
+        elif _may_be_function_method(frame.f_code):
+            region = _function_region(frame)
         elif module == "torch.utils.checkpoint":
             region = _checkpoint_region(frame)
-        elif module == "torch.autograd.function" and frame.f_code.co_name.startswith("apply"):
-            region = _function_region(frame, callee)
         if region is not None:
             regions.append(region)
             if region.replaying:
                 break  # beyond this is the backward pass
-        callee = frame
+        frame = frame.f_back
     return regions, inside or 0

@@ -47,6 +47,7 @@ class Route:
             weakref.WeakKeyDictionary()
         )
         self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
+        self._has_run = False
         number = secrets.randbits(62)
         _routes[number] = self
         # Compiled code names its layer with a tensor. A constant would compile each layer anew.
@@ -75,10 +76,11 @@ class Route:
         """The policy of the forward that is being recomputed, else the current one."""
         policy = self.policy
         if regions[-1].replaying:
-            policy = self._policies.get(regions[-1].marker)
+            # A forward that was not seen came before set_backend only if none has been seen.
+            policy = self._policies.get(regions[-1].marker, policy if self._has_run else None)
             self._awaited.discard(regions[-1].marker)
         for region in regions:
-            if not region.replaying:
+            if not region.replaying and region.marker is not None:
                 self._policies[region.marker] = policy
                 if policy is not None and not region.compiled:
                     self._awaited.add(region.marker)
@@ -89,6 +91,7 @@ class Route:
         policy = self._policy_within(regions) if regions else self.policy
         if policy is None:
             return native_sdpa(arguments)
+        self._has_run = True
         if any(not region.compiled for region in regions[:inside_layer]):
             reason = (
                 "attention is called inside a checkpointed function or an autograd.Function, "

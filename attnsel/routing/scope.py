@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attnsel.core import torch_private
-from attnsel.core.torch_private import frame_compiler, unchecked
+from attnsel.core.torch_private import is_compiling_frames, unchecked
 from attnsel.routing.catchers import FUSED_LAYERS, LayerMode, SlowPath, this_thread
 from attnsel.routing.route import Route
 
@@ -46,7 +46,7 @@ def scoped(inner: Callable[..., Any], owner: type, name: str, has_compiled_parts
         if not (
             torch.compiler.is_compiling()
             or has_compiled_parts
-            or frame_compiler()
+            or is_compiling_frames()
             or (is_call and torch_private.is_compiled_in_place(self))
             or torch_private.top_mode_is(LayerMode)
         ):
