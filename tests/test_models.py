@@ -36,8 +36,14 @@ def test_every_attention_call_is_reached(name):
     model, inputs = MODELS[name]()
     plain, expected = run(model, inputs), expected_under_x2(model, inputs)
     assert error(expected[0], plain) > 1e-4
+    classes = [type(module) for module in model.modules()]
     attnsel.set_backend(model, "x2")
     assert_routed(model, inputs, *expected)
+    # diffusers' caches and loaders look blocks and models up by their exact class.
+    changed = {
+        old for old, new in zip(classes, model.modules(), strict=True) if type(new) is not old
+    }
+    assert all(kind.__name__.endswith("Attention") for kind in changed)
     attnsel.reset_backend(model)
     assert torch.equal(run(model, inputs), plain)
 

@@ -15,7 +15,9 @@ from attnsel.core.platform import Platform
 def run(inputs: Inputs) -> torch.Tensor:
     query, key, value, mask, dropout_p, is_causal, scale = inputs
     if mask is not None and mask.dtype != torch.bool:
-        mask = masks.additive(mask, query.dtype)  # the GPU kernels read no other dtype
+        # The GPU kernels read a bias only in the query's dtype.
+        wide = query.is_cpu and mask.dtype == torch.float32 and query.element_size() == 2
+        mask = mask if wide else masks.additive(mask, query.dtype)
     output: torch.Tensor = torch_private.SDPA(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=inputs.grouped
     )

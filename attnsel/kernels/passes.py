@@ -10,7 +10,7 @@ WIDTH = tl.constexpr(scheme.ROTATION_WIDTH)
 SIGNS = tl.constexpr(scheme.ROTATION_SIGNS)
 QUERY_LENGTH_LIMIT = tl.constexpr(scheme.QUERY_LENGTH_LIMIT)
 KEY_LENGTH_LIMIT = tl.constexpr(scheme.KEY_LENGTH_LIMIT)
-CHUNKS = tl.constexpr(16)  # programs that share one head's statistics
+CHUNKS = tl.constexpr(2 if INTERPRETED else 16)  # programs that share one head's statistics
 # Strides travel in units of 8 elements. The compiler then knows their alignment without
 # specialising on their values, which would recompile for a new length.
 STRIDE_UNIT = tl.constexpr(8)

@@ -23,9 +23,12 @@ _ATTENTION_NAMES = {
     "ALL_ATTENTION_FUNCTIONS",
 }
 _SEARCH_DEPTH = 6
+_METHODS = (types.FunctionType, staticmethod, classmethod)
+_being_scanned: set[type] = set()
 # These only configure attention, or wrap every module alike.
 _IGNORED_BASES = (
     "torch.distributed",
+    "diffusers.loaders",
     "transformers.modeling_utils",
     "diffusers.models.modeling_utils",
 )
@@ -42,8 +45,10 @@ class Layer(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> frozenset[str]:
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    spelt_out = _ATTENTION_NAMES.intersection(c for c in code.co_consts if isinstance(c, str))
-    return frozenset(code.co_names).union(spelt_out, *inner)
+    names = frozenset(code.co_names)
+    if "getattr" in names and "hasattr" not in names:  # hasattr only asks if torch has SDPA
+        names |= _ATTENTION_NAMES.intersection(c for c in code.co_consts if isinstance(c, str))
+    return names.union(*inner)
 
 
 def _referenced_by(function: types.FunctionType) -> Iterator[object]:
@@ -79,12 +84,22 @@ def _next_steps(target: object) -> list[object]:
         return [value for value in values if callable(value)]
     if isinstance(target, nn.Module | torch.Tensor | type | types.ModuleType):
         return []
-    # A plain object, such as a processor: its own methods may call one another.
-    classes = [each for each in type(target).__mro__ if not _is_torch(each)]
-    return [m for c in classes for m in vars(c).values() if isinstance(m, _METHODS)]
+    return _attention_methods_of(type(target))  # type: ignore[arg-type]
 
 
-_METHODS = (types.FunctionType, staticmethod, classmethod)
+@functools.lru_cache(maxsize=4096)
+def _attention_methods_of(kind: type) -> list[object]:
+    """For a plain object, such as a processor, whose own methods may call one another."""
+    if kind in _being_scanned:
+        return []
+    _being_scanned.add(kind)
+    try:
+        classes = [each for each in kind.__mro__ if not _is_torch(each)]
+        methods = [m for c in classes for m in vars(c).values() if isinstance(m, _METHODS)]
+        search = _Search()
+        return [method for method in methods if search.reaches(method, _SEARCH_DEPTH - 2)]
+    finally:
+        _being_scanned.discard(kind)
 
 
 class _Search:
