@@ -205,7 +205,7 @@ def _function_region(frame: types.FrameType) -> Region | None:
         return Region(None, replaying=False, reentrant=True) if in_function and training else None
     if not context.next_functions:
         return None  # applied under no_grad
-    compiled = context._forward_cls.__module__.startswith("torch._functorch")
+    compiled = frame.f_globals["__name__"].startswith("torch._functorch")
     return Region(context, _C._current_autograd_node() is context, not compiled, compiled)
 
 
