@@ -193,7 +193,7 @@ def _may_be_function_method(code: types.CodeType) -> bool:
 
 
 def _function_region(frame: types.FrameType) -> Region | None:
-    if frame.f_globals.get("__name__", "").startswith("torch._library"):
+    if str(frame.f_globals.get("__name__")).startswith("torch._library"):
         return None  # a custom op, which never runs its forward again
     arguments = [
         frame.f_locals.get(n) for n in frame.f_code.co_varnames[: frame.f_code.co_argcount]
@@ -205,7 +205,8 @@ def _function_region(frame: types.FrameType) -> Region | None:
         return Region(None, replaying=False, reentrant=True) if in_function and training else None
     if not context.next_functions:
         return None  # applied under no_grad
-    compiled = frame.f_globals["__name__"].startswith("torch._functorch")
+    function = context._forward_cls  # type: ignore[attr-defined]
+    compiled = function.__module__.startswith("torch._functorch")
     return Region(context, _C._current_autograd_node() is context, not compiled, compiled)
 
 
