@@ -38,8 +38,14 @@ class ThroughHelper(Direct):
 
 
 class Operation:
+    def default(self):
+        return DEFAULT_OPERATION  # a cycle, which the search for SDPA must survive
+
     def apply(self, x):
         return helper(x)
+
+
+DEFAULT_OPERATION = Operation()
 
 
 class ThroughObject(Direct):

@@ -19,7 +19,8 @@ def test_checkpointed_training_with_a_padded_batch_under_autocast(backend, compi
         with torch.autocast("cuda", torch.bfloat16):
             loss = run(model, inputs).float().square().sum()
         loss.backward()
-        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        found = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+        return torch.cat([each.flatten() for each in found])
 
     model, inputs = MODELS["qwen_image"](head_dim=64, device="cuda")
     expected = gradients()

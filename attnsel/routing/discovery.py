@@ -24,7 +24,6 @@ _ATTENTION_NAMES = {
 }
 _SEARCH_DEPTH = 6
 _METHODS = (types.FunctionType, staticmethod, classmethod)
-_being_scanned: set[type] = set()
 # These only configure attention, or wrap every module alike.
 _IGNORED_BASES = (
     "torch.distributed",
@@ -84,50 +83,59 @@ def _next_steps(target: object) -> list[object]:
         return [value for value in values if callable(value)]
     if isinstance(target, nn.Module | torch.Tensor | type | types.ModuleType):
         return []
-    return _attention_methods_of(type(target))  # type: ignore[arg-type]
+    # A plain object, such as a processor, whose own methods may call one another.
+    classes = [each for each in type(target).__mro__ if not _is_torch(each)]
+    return [m for c in classes for m in vars(c).values() if isinstance(m, _METHODS)]
 
 
-@functools.lru_cache(maxsize=4096)
-def _attention_methods_of(kind: type) -> list[object]:
-    """For a plain object, such as a processor, whose own methods may call one another."""
-    if kind in _being_scanned:
-        return []
-    _being_scanned.add(kind)
-    try:
-        classes = [each for each in kind.__mro__ if not _is_torch(each)]
-        methods = [m for c in classes for m in vars(c).values() if isinstance(m, _METHODS)]
-        search = _Search()
-        return [method for method in methods if search.reaches(method, _SEARCH_DEPTH - 2)]
-    finally:
-        _being_scanned.discard(kind)
+def _names_attention(target: object) -> bool:
+    if target is torch_private.SDPA or target is F.multi_head_attention_forward:
+        return True
+    return isinstance(target, types.FunctionType) and bool(
+        target.__name__ in _ATTENTION_NAMES or _names_in(target.__code__) & _ATTENTION_NAMES
+    )
 
 
 class _Search:
-    def __init__(self) -> None:
-        self.passed_compiled = False
-        self._depths: dict[int, tuple[int, object]] = {}
+    """Follows references from code towards SDPA, and remembers the dead ends."""
 
-    def reaches(self, target: object, depth: int = _SEARCH_DEPTH) -> bool:
-        if target is torch_private.SDPA or target is F.multi_head_attention_forward:
-            return True
-        if target is None or depth < 0 or self._depths.get(id(target), (-1,))[0] >= depth:
-            return False
-        self._depths[id(target)] = depth, target
-        found = isinstance(target, types.FunctionType) and bool(
-            target.__name__ in _ATTENTION_NAMES or _names_in(target.__code__) & _ATTENTION_NAMES
-        )
-        found = found or any(self.reaches(each, depth - 1) for each in _next_steps(target))
-        if found:
-            del self._depths[id(target)]
-            self.passed_compiled |= torch_private.is_compiled(target)
+    def __init__(self) -> None:
+        self._dead_ends: dict[int, tuple[int, object]] = {}  # by id: the depth searched
+
+    def path(self, target: object) -> list[object]:
+        """The steps from `target` to SDPA; empty if there is no way."""
+        visited: dict[int, tuple[int, object]] = {}
+
+        def follow(step: object, depth: int) -> list[object]:
+            searched = visited.get(id(step)) or self._dead_ends.get(id(step), (-1, None))
+            if step is None or searched[0] >= depth:
+                return []
+            if _names_attention(step):
+                return [step]
+            visited[id(step)] = depth, step
+            for following in _next_steps(step) if depth else ():
+                if rest := follow(following, depth - 1):
+                    return [step, *rest]
+            return []
+
+        found = follow(target, _SEARCH_DEPTH)
+        if not found:  # after a success, a step may only have been cut short by a cycle
+            self._dead_ends |= visited
         return found
 
 
+def _reaching(paths: dict[str, list[object]]) -> tuple[set[str], bool]:
+    """The names that have a path, and whether any path passes through compiled code."""
+    compiled = any(torch_private.is_compiled(step) for path in paths.values() for step in path)
+    return {name for name, path in paths.items() if path}, compiled
+
+
 @functools.lru_cache(maxsize=1024)
-def _scan_class(kind: type) -> tuple[dict[str, frozenset[str]], frozenset[str], bool]:
+def _scan_class(kind: type) -> tuple[dict[str, frozenset[str]], set[str], bool]:
     """The names that each method uses, the methods that reach SDPA, and if any is compiled."""
     uses: dict[str, frozenset[str]] = {}
-    reaching, search = set(), _Search()
+    paths: dict[str, list[object]] = {}
+    search = _Search()
     for base in kind.__mro__:
         if base is nn.Module or "_attnsel_base" in vars(base):
             continue
@@ -139,17 +147,17 @@ def _scan_class(kind: type) -> tuple[dict[str, frozenset[str]], frozenset[str], 
                 uses[name] = uses.get(name, frozenset()) | (
                     _names_in(code) if code else frozenset()
                 )
-                if search.reaches(method):
-                    reaching.add(name)
-    return uses, frozenset(reaching), search.passed_compiled
+                paths[name] = paths.get(name, []) + search.path(method)
+    return uses, *_reaching(paths)
 
 
-def _layer(name: str, module: nn.Module) -> Layer | None:
+def _layer(name: str, module: nn.Module, search: _Search) -> Layer | None:
     kind: type = type(module)
     uses, found, compiled = _scan_class(kind)
-    used, search = frozenset({"forward"}).union(*uses.values()), _Search()
-    reaching = set(found)
-    reaching |= {n for n, value in vars(module).items() if n in used and search.reaches(value)}
+    used = frozenset({"forward"}).union(*uses.values())
+    attributes = {n: search.path(value) for n, value in vars(module).items() if n in used}
+    reaching, compiled_attribute = _reaching(attributes)
+    reaching |= found
     if hasattr(module, "set_processor") or isinstance(module, FUSED_LAYERS):
         reaching.add("forward")  # a processor may be replaced by one that calls SDPA
     # Every caller counts too: checkpoint(self._forward) comes back in below forward.
@@ -159,12 +167,13 @@ def _layer(name: str, module: nn.Module) -> Layer | None:
         return None
     methods = {n for n in reaching if inspect.isfunction(inspect.getattr_static(kind, n, None))}
     ordered = tuple(sorted(methods | {"forward", "__call__"}))
-    return Layer(name or kind.__name__, module, ordered, compiled or search.passed_compiled)
+    return Layer(name or kind.__name__, module, ordered, compiled or compiled_attribute)
 
 
 def find_layers(model: nn.Module, prefix: str = "") -> list[Layer]:
+    search = _Search()
     layers = (
-        _layer(torch_private.plain_name(name), module)
+        _layer(torch_private.plain_name(name), module, search)
         for name, module in model.named_modules(prefix=prefix)
         if not isinstance(module, torch_private.CompiledModule)
     )
