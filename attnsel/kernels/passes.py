@@ -46,10 +46,14 @@ def _row_steps(x: tl.tensor, LENGTH_LIMIT: tl.constexpr, BOUNDED: tl.constexpr) 
 
 @triton.jit
 def _load_rows(
-    source: tl.tuple, places: tl.tensor, channels: tl.tensor, HEAD_DIM: tl.constexpr
+    source: tl.tuple,
+    Order: tl.tensor,
+    places: tl.tensor,
+    channels: tl.tensor,
+    HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     """Read one head's rows at `places` among the `count` that are kept; zeros beyond them."""
-    Head, row_stride, Order, count = source
+    Head, row_stride, count = source
     present = places < count
     rows = places if Order is None else tl.load(Order + places, present, other=0)
     offsets = (rows * row_stride * STRIDE_UNIT)[:, None] + channels[None, :]
@@ -116,8 +120,8 @@ def channel_statistics(
     highest = -lowest
     for start in tl.range(bound(chunk * ROWS), bound(count), CHUNKS * ROWS, num_stages=4):
         places = start + tl.arange(0, ROWS)
-        key = _load_rows((K, k_row, Order, count), places, channels, HEAD_DIM).to(tl.float32)
-        value = _load_rows((V, v_row, Order, count), places, channels, HEAD_DIM).to(tl.float32)
+        key = _load_rows((K, k_row, count), Order, places, channels, HEAD_DIM).to(tl.float32)
+        value = _load_rows((V, v_row, count), Order, places, channels, HEAD_DIM).to(tl.float32)
         key_mean += key * share + 0.0 * value  # unlike the extremes, a sum keeps NaN
         present = (places < count)[:, None]
         lowest = tl.where(present, tl.minimum(lowest, value), lowest)
@@ -132,6 +136,7 @@ def channel_statistics(
 @triton.jit
 def _quantise_keys(
     source: tl.tuple,
+    Order: tl.tensor,
     Partials: tl.tensor,
     Out: tl.tensor,
     Scale: tl.tensor,
@@ -140,13 +145,13 @@ def _quantise_keys(
     BOUNDED: tl.constexpr,
 ) -> None:
     D: tl.constexpr = Partials.shape[1]
-    channels, count = tl.arange(0, D), source[3]
+    channels, count = tl.arange(0, D), source[2]
     mean = tl.sum(tl.load(Partials), 0)
     rotation = _rotation(source[0].dtype.element_ty)
     first, step = bound(tl.program_id(1)), bound(tl.num_programs(1))
     for tile in tl.range(first, bound(tl.cdiv(count, N)), step, num_stages=1):
         places = tile * N + tl.arange(0, N)
-        key = _load_rows(source, places, channels, HEAD_DIM)
+        key = _load_rows(source, Order, places, channels, HEAD_DIM)
         # Softmax ignores a shift of every key. Halving keeps float16 in range.
         centred = to_half(key.to(tl.float32) * 0.5 - (mean * 0.5)[None, :], key.dtype)
         rotated = _rotate(centred, rotation)
@@ -160,6 +165,7 @@ def _quantise_keys(
 @triton.jit
 def _quantise_values(
     source: tl.tuple,
+    Order: tl.tensor,
     Partials: tl.tensor,
     Out: tl.tensor,
     Affine: tl.tensor,
@@ -169,7 +175,7 @@ def _quantise_values(
 ) -> None:
     D: tl.constexpr = Partials.shape[1]
     FP8: tl.constexpr = Out.dtype.element_ty != tl.float16
-    channels, count = tl.arange(0, D), source[3]
+    channels, count = tl.arange(0, D), source[2]
     lowest = tl.where(count > 0, tl.min(tl.load(Partials + CHUNKS * D), 0), 0.0)
     highest = tl.where(count > 0, tl.max(tl.load(Partials + 2 * CHUNKS * D), 0), 0.0)
     if FP8:
@@ -201,14 +207,16 @@ def _quantise_values(
             places = tile * N + quads // 4 * 16 + quads % 4 * 2
             words = tl.zeros([N // 4, D], tl.uint32)
             for byte in tl.static_range(4):
-                value = _load_rows(source, places + byte // 2 * 8 + byte % 2, channels, HEAD_DIM)
+                value = _load_rows(
+                    source, Order, places + byte // 2 * 8 + byte % 2, channels, HEAD_DIM
+                )
                 narrow = to_e4m3((value.to(tl.float32) - shift[None, :]) * gain)
                 words |= narrow.to(tl.uint8, bitcast=True).to(tl.uint32) << 8 * byte
             Words = (Out + start).to(tl.pointer_type(tl.uint32))
             tl.store(Words + channels[None, :] * (N // 4) + quads[:, None], words)
         else:
             rows = tl.arange(0, N)
-            value = _load_rows(source, tile * N + rows, channels, HEAD_DIM)
+            value = _load_rows(source, Order, tile * N + rows, channels, HEAD_DIM)
             narrow = (value.to(tl.float32) * gain).to(tl.float16)
             tl.store(Out + start + rows[:, None] * D + channels[None, :], narrow)
 
@@ -248,13 +256,13 @@ def quantise_keys_and_values(
     Partials += slot * 3 * CHUNKS * D + tl.arange(0, CHUNKS)[:, None] * D + tl.arange(0, D)[None, :]
     if tl.program_id(0) % 2 == 0:
         _quantise_keys(
-            (K + (batch * k_batch + head * k_head) * STRIDE_UNIT, k_row, Order, count),
+            (K + (batch * k_batch + head * k_head) * STRIDE_UNIT, k_row, count), Order,
             Partials, KOut + slot * tiles * (N * D), KScale + slot * tiles,
             HEAD_DIM, N, BOUNDED,
         )  # fmt: skip
     else:
         _quantise_values(
-            (V + (batch * v_batch + head * v_head) * STRIDE_UNIT, v_row, Order, count),
+            (V + (batch * v_batch + head * v_head) * STRIDE_UNIT, v_row, count), Order,
             Partials, VOut + slot * tiles * (N * D), VAffine + slot * 2 * D,
             HEAD_DIM, N, VALUE_PEAK,
         )  # fmt: skip
@@ -299,7 +307,7 @@ def quantise_queries(
     for start in tl.range(first, bound(length), step, num_stages=3):
         rows = start + tl.arange(0, ROWS)
         present = rows < length
-        rotated = _rotate(_load_rows((Q, q_row, None, length), rows, channels, HEAD_DIM), rotation)
+        rotated = _rotate(_load_rows((Q, q_row, length), None, rows, channels, HEAD_DIM), rotation)
         units = _row_steps(rotated, QUERY_LENGTH_LIMIT, BOUNDED)
         quantised = to_int8(rotated * (tl.where(octaves < 0, 1.0, -1.0) / units)[:, None])
         starts = (batch * o_batch + head * o_head + rows * o_row) * (2 * STRIDE_UNIT)

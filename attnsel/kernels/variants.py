@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import triton
 
 from attnsel.kernels import portable
 from attnsel.kernels.quantise import Operands, quantise
@@ -14,6 +15,7 @@ from attnsel.kernels.scheme import Scheme, padded_head_dim
 
 # A sound kernel is within 0.05 on the trial's inputs, and a miscompiled one is nowhere near.
 _TRIAL_TOLERANCE = 0.08
+_HAS_HALF_SUMS_OF_FP8 = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 5)
 
 
 class Card(NamedTuple):
@@ -71,7 +73,7 @@ def variants(card: Card, head_dim: int, fp8: bool) -> list[Variant]:
     general = _portable(card, dim, fp8, half_accumulator=False)
     if card.capability == (9, 0) and dim <= 128:
         return [_hopper(card, fp8), general]
-    if "GeForce" in card.name:
+    if "GeForce" in card.name and (_HAS_HALF_SUMS_OF_FP8 or not fp8):
         return [_portable(card, dim, fp8, half_accumulator=True), general]
     return [general]
 
