@@ -21,6 +21,12 @@ def _cudnn(*tensors: torch.Tensor) -> torch.Tensor:
         return F.scaled_dot_product_attention(*tensors)  # type: ignore[arg-type]
 
 
+def without_cudnn(*tensors: torch.Tensor) -> torch.Tensor:
+    """SDPA as it is on a GeForce card: flash without a mask, and efficient with one."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        return F.scaled_dot_product_attention(*tensors)  # type: ignore[arg-type]
+
+
 def candidates() -> dict[str, Attention]:
     """cuDNN, SageAttention 2 if it is installed, and attnsel's kernels."""
     found: dict[str, Attention] = {"cudnn": _cudnn}

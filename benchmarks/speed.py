@@ -1,4 +1,4 @@
-"""Whole-call time and extra memory of the INT8 kernels, beside cuDNN and SageAttention 2."""
+"""Whole-call time and extra memory of the INT8 kernels, `auto` and `fast`, beside their peers."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ from typing import Any
 import peers
 import torch
 
+import attnsel
+from attnsel.adapters.registry import AUTOMATIC
+from attnsel.core import timing
 from attnsel.core.text import table
-from attnsel.diagnose import accuracy, timing
+from attnsel.diagnose import accuracy
 from attnsel.diagnose.bench import SHAPES, parse_shape
 
 PADDED_KEYS = 64  # few, so that a padded call gains nothing from the keys that it skips
@@ -37,14 +40,15 @@ def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
 def measure(name: str) -> dict[str, Any]:
     shape, device = parse_shape(name), torch.device("cuda")
     tensors = accuracy.gaussian_inputs(shape, torch.bfloat16, device)
-    functions = peers.candidates()
+    functions = peers.candidates() | {"flash": peers.without_cudnn}
+    functions |= {name: functools.partial(attnsel.attention, backend=name) for name in AUTOMATIC}
     calls = {label: functools.partial(function, *tensors) for label, function in functions.items()}
     errors = {label: accuracy.relative_error(call(), tensors) for label, call in calls.items()}
     for label in peers.OURS:
         for place, mask in _paddings(shape.batch, shape.keys).items():
             calls[f"{label} {place}"] = functools.partial(functions[label], *tensors, mask)
     calls = dict(sorted(calls.items()))  # a padded call runs right after its unmasked twin
-    times = timing.milliseconds(calls, device, seconds=0.15)
+    times = timing.milliseconds(calls, device, seconds=0.1)
     input_bytes = sum(tensor.nbytes for tensor in tensors)
     memory = {label: _extra_bytes(call) / input_bytes for label, call in calls.items()}
     return {"name": name, "shape": str(shape), "ms": times, "error": errors, "memory": memory}

@@ -18,16 +18,27 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _clean_state(monkeypatch):
+def _clean_state(monkeypatch, tmp_path):
     from attnsel.adapters import registry
 
-    monkeypatch.delenv("ATTNSEL_BACKEND", raising=False)
+    for name in [name for name in os.environ if name.startswith("ATTNSEL_")]:
+        if not name.startswith("ATTNSEL_TEST_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("ATTNSEL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     monkeypatch.setattr(registry, "_names", dict(registry._names))
     registry.revision += 1
     torch.manual_seed(0)
     yield
     assert torch._C._len_torch_function_stack() == 0, "a TorchFunctionMode leaked"
+
+
+@pytest.fixture
+def every_look_repaid(monkeypatch):
+    """Treat the tests' small calls as large ones."""
+    from attnsel.dispatch import looks
+
+    monkeypatch.setattr(looks, "_least_operations", lambda device: 0)
 
 
 @pytest.fixture

@@ -16,6 +16,11 @@ def helper(x):
     return F.scaled_dot_product_attention(x, x, x)
 
 
+class Layer(nn.Module):
+    def forward(self, *tensors, **options):
+        return F.scaled_dot_product_attention(*tensors, **options)
+
+
 class Direct(nn.Module):
     def __init__(self):
         super().__init__()

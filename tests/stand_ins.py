@@ -31,6 +31,19 @@ def flash_with_tuple(q, k, v, *, softmax_scale=None, causal=False, deterministic
     return flash3(q, k, v, softmax_scale, causal), None
 
 
+def varlen(function):
+    def packed(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
+        assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
+        queries, keys = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist()
+        assert (max(queries), max(keys)) == (max_seqlen_q, max_seqlen_k)
+        samples = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
+        results = [function(*(x[None] for x in sample), **options) for sample in samples]
+        output = torch.cat([(x[0] if isinstance(x, tuple) else x)[0] for x in results])
+        return (output, None) if isinstance(results[0], tuple) else output
+
+    return packed
+
+
 class LowerTriangularMask:
     pass
 

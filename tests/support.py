@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+import attnsel
+
+LOSSY_ERROR = {"int8": 0.016, "int8_fp8": 0.05, "sage": 0.05}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parent.parent
 
@@ -42,6 +45,32 @@ def error(actual, expected):
     actual, expected = actual.detach().double(), expected.detach().double()
     size = expected.norm()
     return ((actual - expected).norm() / (size if size > 1e-12 else 1)).item()
+
+
+def results(function, tensors, mask, options, gradient):
+    """The output, then the gradients if `gradient` is given."""
+    leaves = [x.detach().requires_grad_(gradient is not None) for x in tensors]
+    output = function(*leaves, mask, **options)
+    if gradient is None:
+        return [output]
+    return [output, *torch.autograd.grad(output, leaves, gradient.to(output.dtype))]
+
+
+def assert_matches_float64(name, tensors, mask, options, training):
+    dtype, before = tensors[0].dtype, [x.clone() for x in (*tensors, *[mask] * (mask is not None))]
+    shape = math_attention(*tensors, mask, **options).shape
+    gradient = torch.randn(shape, device=DEVICE).to(dtype) if training else None
+    actual = results(attnsel.attention, tensors, mask, {**options, "backend": name}, gradient)
+    repeated = results(attnsel.attention, tensors, mask, {**options, "backend": name}, gradient)
+    expected = results(math_attention, [x.double() for x in tensors], mask, options, gradient)
+
+    assert actual[0].dtype == dtype
+    assert all(torch.equal(a, b) for a, b in zip(before, (*tensors, mask), strict=False))
+    limit = LOSSY_ERROR.get(name) or torch.finfo(dtype).eps * (1.5 if dtype.itemsize == 2 else 100)
+    for part, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=False):
+        assert error(got, wanted) < limit, part
+    assert error(repeated[0], expected[0]) < limit, "a repeated call, which may take a shortcut"
+    assert not actual[0][(expected[0] == 0).all(-1)].any(), "a row with no key must be zeros"
 
 
 def scaled_query(factor):

@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import DEVICE, error, math_attention, random_qkv
+from support import DEVICE, LOSSY_ERROR, assert_matches_float64, error, math_attention, random_qkv
 
 import attnsel
 
 AVAILABLE = {backend.name: backend for backend in attnsel.backends() if backend.available}
 EXACT = [name for name, backend in AVAILABLE.items() if backend.exact]
-LOSSY_ERROR = {"int8": 0.016, "int8_fp8": 0.05, "sage": 0.05}
 INF = float("inf")
 
 
@@ -47,6 +44,7 @@ def misaligned(x):
 
 
 END, MIDDLE, NOTHING, ALL = slice(40, None), slice(7, 30), slice(0), slice(None)
+ROWS = torch.arange(50)[:, None] % 3 > 0
 CAUSAL = {"is_causal": True}
 CASES = {
     "plain": Case({}),
@@ -89,9 +87,12 @@ CASES = {
     "padding-grouped": Case(
         {"heads": 4, "kv_heads": 2}, {"enable_gqa": True}, lambda: padding(END), "padding"
     ),
+    "padding-of-both": Case({}, {}, lambda: padding(END, MIDDLE) & ROWS, "padding"),
+    "padding-of-queries": Case({}, {}, lambda: ROWS, "padding"),
+    "causal-mask": Case({}, {}, lambda: torch.ones(50, 77).tril().bool()),
     "dense": Case({}, {}, dense_with_empty_row, True),
     "dense-inf": Case({}, {}, lambda: additive(dense_with_empty_row(), -INF), True),
-    "dense-rows-only": Case({}, {}, lambda: torch.arange(50)[:, None] % 3 > 0, True),
+    "dense-rows-only": Case({}, {}, lambda: ROWS & torch.eye(2).bool().view(2, 2, 1, 1), True),
     "bias": Case({}, {"scale": 0.2}, lambda: torch.randn(1, 2, 50, 77).bfloat16(), True),
     "bias-float32": Case({}, {}, lambda: torch.randn(50, 77), True),
     "two-dims": Case({}, reshape=lambda x: x[0, 0]),
@@ -101,32 +102,6 @@ CASES = {
     "misaligned": Case({}, reshape=misaligned),
     "channels-first": Case({}, reshape=lambda x: x.mT.contiguous().mT),
 }
-
-
-def results(function, tensors, mask, options, gradient):
-    """The output, then the gradients if `gradient` is given."""
-    leaves = [x.detach().requires_grad_(gradient is not None) for x in tensors]
-    output = function(*leaves, mask, **options)
-    if gradient is None:
-        return [output]
-    return [output, *torch.autograd.grad(output, leaves, gradient.to(output.dtype))]
-
-
-def assert_matches_float64(name, tensors, mask, options, training):
-    dtype, before = tensors[0].dtype, [x.clone() for x in (*tensors, *[mask] * (mask is not None))]
-    shape = math_attention(*tensors, mask, **options).shape
-    gradient = torch.randn(shape, device=DEVICE).to(dtype) if training else None
-    actual = results(attnsel.attention, tensors, mask, {**options, "backend": name}, gradient)
-    repeated = results(attnsel.attention, tensors, mask, {**options, "backend": name}, gradient)
-    expected = results(math_attention, [x.double() for x in tensors], mask, options, gradient)
-
-    assert actual[0].dtype == dtype
-    assert all(torch.equal(a, b) for a, b in zip(before, (*tensors, mask), strict=False))
-    limit = LOSSY_ERROR.get(name) or torch.finfo(dtype).eps * (1.5 if dtype.itemsize == 2 else 100)
-    for part, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=False):
-        assert error(got, wanted) < limit, part
-    assert error(repeated[0], expected[0]) < limit, "a repeated call, which may take a shortcut"
-    assert not actual[0][(expected[0] == 0).all(-1)].any(), "a row with no key must be zeros"
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
@@ -147,6 +122,15 @@ def test_backend_is_right_or_refuses_as_check_predicts(name, case, training):
         leaves = [x.requires_grad_(training) for x in tensors]
         attnsel.attention(*leaves, mask, **case.options, backend=name)
     assert refusal.value.rejections == predicted
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
+@pytest.mark.parametrize("case", CASES)
+def test_auto_is_right(case, training, every_look_repaid):
+    case = CASES[case]
+    tensors = [(case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes)]
+    mask = case.mask and case.mask().to(DEVICE)
+    assert_matches_float64("auto", tensors, mask, case.options, training)
 
 
 def test_the_backends_that_need_no_package_are_under_test():
@@ -205,17 +189,3 @@ def test_large_values(name, peak):
     value = value.abs() * (peak / value.abs().max())
     output = attnsel.attention(query * 0.1, key, value, backend=name)
     assert error(output, math_attention(query * 0.1, key, value)) < LOSSY_ERROR.get(name, 0.01)
-
-
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.data())
-def test_random_shapes_and_padding(data):
-    name = data.draw(st.sampled_from(EXACT))
-    batch, queries, keys = (data.draw(st.integers(2, most)) for most in (3, 40, 70))
-    kv_heads, groups = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 3))
-    torch.manual_seed(data.draw(st.integers(0, 1000)))
-    dim = data.draw(st.sampled_from([8, 20, 64]))
-    tensors = random_qkv(batch, kv_heads * groups, queries, keys, dim, kv_heads=kv_heads)
-    mask = torch.rand(batch, 1, 1, keys, device=DEVICE) < data.draw(st.floats(0.3, 1))
-    mask[..., :2] = True
-    assert_matches_float64(name, tensors, mask, {"enable_gqa": True}, training=True)

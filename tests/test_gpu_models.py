@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from custom_models import INPUT, Net, assert_close
-from support import ScaledQuery, error
+from custom_models import INPUT, Layer, Net, assert_close
+from support import ScaledQuery, error, math_attention, random_qkv
 from tiny_models import MODELS, run
 
 import attnsel
@@ -12,8 +12,10 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("backend", ["flash", "cudnn", "efficient"])
-def test_checkpointed_training_with_a_padded_batch_under_autocast(backend, compiled):
+@pytest.mark.parametrize("backend", ["flash", "cudnn", "efficient", "auto"])
+def test_checkpointed_training_with_a_padded_batch_under_autocast(
+    backend, compiled, every_look_repaid
+):
     def gradients():
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
@@ -30,7 +32,10 @@ def test_checkpointed_training_with_a_padded_batch_under_autocast(backend, compi
         torch._dynamo.reset()
         model.compile_repeated_blocks(backend="aot_eager", fullgraph=True)
     assert error(gradients(), expected) < 0.02
-    assert attnsel.report(model).calls == {backend: 4}
+    report = attnsel.report(model)
+    assert sum(report.calls.values()) == 4
+    assert backend in (*report.calls, "auto")
+    assert not [each for each in report.skipped if each.subject == "trial"]
 
 
 @pytest.mark.usefixtures("marked_backends")
@@ -45,3 +50,29 @@ def test_a_switch_takes_effect_under_inductors_cuda_graphs():
         for _ in range(4):
             assert_close(model(x), expected, 1e-3)
         assert attnsel.report(model).calls == {f"x{factor}": 8}
+
+
+@pytest.mark.parametrize("backend", ["auto", "fast"])
+def test_a_measured_call_replays_in_a_cuda_graph_with_another_mask(backend, every_look_repaid):
+    tensors = random_qkv(2, 4, 500, 700, 128)
+    keep = torch.rand(2, 1, 1, 700, device="cuda") < 0.8
+    attnsel.attention(*tensors, keep, backend=backend)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = attnsel.attention(*tensors, keep, backend=backend)
+    keep[0], keep[1, ..., 100:] = False, False
+    graph.replay()
+    assert error(output, math_attention(*tensors, keep)) < 0.01
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
+@pytest.mark.parametrize("masked", [False, True], ids=["unmasked", "padded"])
+def test_no_built_in_candidate_fails_its_trial(training, masked):
+    layer = Layer()
+    attnsel.set_backend(layer, "fast")
+    tensors = [x.requires_grad_(training) for x in random_qkv(2, 24, 2100, 2100, 128)]
+    layer(*tensors, torch.rand(2, 1, 1, 2100, device="cuda") < 0.8 if masked else None)
+    report = attnsel.report(layer)
+    print(report)
+    assert "Measured 2x24x2100x128" in str(report)
+    assert not [each for each in report.skipped if each.subject == "trial"]

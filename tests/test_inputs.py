@@ -1,14 +1,13 @@
-"""Bad arguments, mixed dtypes, and the reading of masks."""
+"""Bad arguments, mixed dtypes, and calls that would need a whole score matrix."""
 
 import pytest
 import torch
-from support import error, math_attention, random_qkv
+from support import DEVICE, error, math_attention, random_qkv
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnsel
-from attnsel.adapters import fp32
-from attnsel.core import masks
-
-INF = float("inf")
+from attnsel.adapters import chunks
 
 
 def ones(*shape, **options):
@@ -62,7 +61,7 @@ def test_fp32_sees_the_tensors_from_before_autocast():
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.randn(50, 77)}])
 def test_fp32_in_chunks_keeps_no_scores_for_backward(options, monkeypatch):
-    monkeypatch.setattr(fp32, "_SCORES_AT_ONCE", 4 * 77 * 8)
+    monkeypatch.setattr(chunks, "SCORES_AT_ONCE", 4 * 77 * 8)
     tensors = [x.requires_grad_() for x in random_qkv(dim=8, dtype=torch.float32, device="cpu")]
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
@@ -85,15 +84,6 @@ def test_a_remembered_call_does_not_outlive_its_conditions():
     )
 
 
-def test_a_mask_changed_in_place_is_read_again():
-    tensors = random_qkv()
-    mask = torch.ones(2, 1, 1, 77, dtype=torch.bool, device=tensors[0].device)
-    for hidden in (0, 0, 30):
-        mask[..., :hidden] = False
-        output = attnsel.attention(*tensors, mask, backend="flash")
-        assert error(output, math_attention(*tensors, mask)) < 0.01
-
-
 def test_nested_tensors_run_on_sdpa_only():
     rows = [torch.randn(length, 2, 8) for length in (3, 5)]
     nested = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
@@ -103,35 +93,46 @@ def test_nested_tensors_run_on_sdpa_only():
         attnsel.attention(nested, nested, nested, backend="flash")
 
 
+@pytest.mark.parametrize("backend", ["auto", "sdpa"])
 @pytest.mark.parametrize(
-    ("rows", "kind", "keep"),
+    ("sizes", "options"),
     [
-        ([[True, True], [True, True]], "none", None),
-        ([[True, False], [True, False]], "padding", [True, False]),
-        ([[True, False], [True, True]], "dense", None),
-        ([[True, False], [False, False]], "dense", None),
-        ([[-0.0, -9984.0]], "padding", [True, False]),
-        ([[torch.finfo().min, 0.0]], "padding", [False, True]),
-        ([[-INF, -INF]], "padding", [False, False]),
-        ([[-1e4, -1e4]], "none", None),
-        ([[1.0, 1.0]], "none", None),
-        ([[torch.finfo().min] * 2], "dense", None),
-        ([[0.0, -100.0]], "dense", None),
-        ([[0.0, float("nan")]], "dense", None),
+        ({"value_dim": 16}, {}),
+        ({"dtype": torch.float64, "value_dim": 4}, {"is_causal": True}),
+        ({"heads": 4, "kv_heads": 2}, {"enable_gqa": True, "attn_mask": torch.randn(50, 77)}),
+        ({}, {"attn_mask": torch.randn(50, 77, requires_grad=True)}),
+        ({}, {"dropout_p": 1e-12}),
     ],
 )
-def test_reading_a_mask(rows, kind, keep):
-    reading = masks.read(torch.tensor(rows)[None, None], 2)
-    assert (reading.kind, None if keep is None else reading.keep.flatten().tolist()) == (kind, keep)
+def test_no_call_falls_to_a_whole_score_matrix(backend, sizes, options, monkeypatch):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if "softmax" in str(func):
+                rows.append(result.shape[-2])
+            return result
+
+    monkeypatch.setattr(chunks, "SCORES_AT_ONCE", 8 * 77 * 5)
+    tensors = [x.requires_grad_() for x in random_qkv(**{"dim": 8, "dtype": torch.float32} | sizes)]
+    options = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in options.items()}
+    rows = []
+    with Watch():
+        output = attnsel.attention(*tensors, **options, backend=backend)
+        actual = [output, *torch.autograd.grad(output.square().sum(), tensors)]
+    assert all(count <= 10 for count in rows)
+    output = math_attention(*tensors, **options)
+    expected = [output, *torch.autograd.grad(output.square().sum(), tensors)]
+    assert max(map(error, actual, expected)) < 1e-4
 
 
-def test_padding_that_differs_between_heads_is_dense():
-    assert masks.read(torch.eye(2, dtype=torch.bool).view(1, 2, 1, 2), 2).kind == "dense"
+def test_auto_leaves_a_request_for_the_math_kernel_alone():
+    query, key, value = (x.requires_grad_() for x in random_qkv(dtype=torch.float32))
 
+    def second_derivative(attention):
+        output = attention(query, key, value).square().sum()
+        (gradient,) = torch.autograd.grad(output, query, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), key)[0]
 
-def test_a_float_mask_of_zeros_and_ones_keeps_its_meaning_and_warns():
-    tensors = random_qkv(device="cpu")
-    mask = (torch.arange(77) < 40).bfloat16()
-    with pytest.warns(UserWarning, match="hides nothing"):
-        output = attnsel.attention(*tensors, mask, backend=["flash", "sdpa"])
-    assert error(output, math_attention(*tensors, mask)) < 0.01
+    attnsel.attention(query, key, value)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert error(second_derivative(attnsel.attention), second_derivative(math_attention)) < 1e-4

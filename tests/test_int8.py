@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from custom_models import Layer
 from support import DEVICE, error, math_attention, random_qkv
 
 pytest.importorskip("triton")
@@ -193,10 +194,6 @@ def computes_zeros(operands, output, causal):
     ("attend", "cause"), [(fails_to_compile, "no Gluon today"), (computes_zeros, "error of 1.00")]
 )
 def test_a_bad_kernel_gives_way_and_the_report_says_so(monkeypatch, fresh_trials, attend, cause):
-    class Layer(torch.nn.Module):
-        def forward(self, *tensors):
-            return torch.nn.functional.scaled_dot_product_attention(*tensors)
-
     good = variants.variants(HERE, 64, False)[-1]
     bad = good._replace(name="Hopper kernel", attend=attend)
     monkeypatch.setattr(variants, "variants", lambda *_: [bad, good])

@@ -17,7 +17,9 @@ from attnsel import Gpu, Package, Platform
 from attnsel.adapters import registry
 from attnsel.core.call import Call
 from attnsel.core.inputs import Arguments, normalise
-from attnsel.dispatch.adapt import run_adapted
+from attnsel.core.mask_reading import NO_MASK
+from attnsel.dispatch import looks, padded
+from attnsel.dispatch.select import Choice
 
 # The backend, the stand-in, and the module's other members.
 PACKAGES = {
@@ -38,6 +40,7 @@ SOURCES = {
     "xformers": ("xformers-*.whl", "xformers/ops/fmha/__init__.py"),
     "sage1": ("sageattention-*.whl", "sageattention/core.py"),
 }
+VARLEN = "flash_attn_varlen_func"
 PADDING = (torch.arange(77) % torch.tensor([[3], [5]]) > 0)[:, None, None]
 CALLS = {
     "ragged": ({}, {}),
@@ -47,6 +50,10 @@ CALLS = {
     "causal-more-keys": ({}, {"is_causal": True}),
     "causal-more-queries": ({"queries": 100}, {"is_causal": True}),
     "padding": ({}, {"attn_mask": PADDING}),
+    "padding-grouped": (
+        {"heads": 4, "dim": 20, "kv_heads": 2},
+        {"attn_mask": PADDING, "enable_gqa": True},
+    ),
 }
 
 
@@ -55,18 +62,27 @@ def adapter_for(package, monkeypatch, calls):
     backend = registry.backend_named(name)
     (requirement,) = backend.requirements
 
-    def spy(*args, **kwargs):
-        calls.append((args, kwargs))
-        return function(*args, **kwargs)
+    def spy(name, function):
+        return lambda *args, **kwargs: (
+            calls.append((name, args, kwargs)) or function(*args, **kwargs)
+        )
 
-    module = stand_ins.module(**members, **{requirement.attribute: spy})
+    functions = {requirement.attribute: function, VARLEN: stand_ins.varlen(function)}
+    module = stand_ins.module(**members, **{n: spy(n, each) for n, each in functions.items()})
     monkeypatch.setitem(sys.modules, requirement.module, module)
     installed = [Package(requirement.distribution, "1.0.6" if package == "sage1" else "2.2.0")]
     platform = Platform(accelerator="cuda", gpus=[Gpu("A10", (8, 6))], packages=installed)
     kernel, dense_mask = backend.load(platform, Call()), backend.limits(platform, Call()).dense_mask
-    return lambda *args, **kwargs: run_adapted(
-        kernel, normalise(Arguments(*args, **kwargs))[0], dense_mask
-    )
+
+    def run(*args, **kwargs):
+        inputs, reading = normalise(Arguments(*args, **kwargs))[0], NO_MASK
+        if inputs.mask is not None:
+            reading = looks.look(inputs.mask, None, (inputs.query.shape[2], 77), None)
+        way = padded.ways(Choice(name, kernel, (), dense_mask), inputs, reading)[0]
+        way = "mask" if dense_mask else way
+        return padded.run_masked(kernel, way, inputs._replace(mask=None), reading)
+
+    return run
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -91,15 +107,16 @@ def real_source(pattern, ending):
 
 
 @pytest.mark.skipif("ATTNSEL_TEST_ARCHIVES" not in os.environ, reason="see docs/architecture.md")
+@pytest.mark.parametrize("mask", [None, PADDING], ids=["unmasked", "padded"])
 @pytest.mark.parametrize("package", SOURCES)
-def test_the_call_fits_the_real_signature(package, monkeypatch):
+def test_the_call_fits_the_real_signature(package, mask, monkeypatch):
     calls = []
-    adapter_for(package, monkeypatch, calls)(*random_qkv(device="cpu"))
-    name = registry.backend_named(PACKAGES[package][0]).requirements[0].attribute
+    adapter_for(package, monkeypatch, calls)(*random_qkv(device="cpu"), mask)
+    name, args, kwargs = calls[0]
+    assert (name == VARLEN) == (mask is not None and "flash" in package)
     definitions = ast.parse(real_source(*SOURCES[package])).body
     (real,) = (each.args for each in definitions if getattr(each, "name", None) == name)
     named = [each.arg for each in real.args + real.kwonlyargs]
-    args, kwargs = calls[0]
     assert [each[0] for each in named[: len(args)]] == ["q", "k", "v"]
     assert set(kwargs) <= set(named[3:])  # by name, since **kwargs would swallow a wrong one
 

@@ -59,7 +59,7 @@ BACKEND = Backend(
     "cudnn",
     "cuDNN",
     _limits,
-    lambda platform, call: Kernel(_run, "torch", multiples_of_8(256)),
+    lambda platform, call: Kernel(_run, "torch", multiples_of_8(256), plans_lengths=True),
     aliases=("_native_cudnn", "sdpa_cudnn", "cudnn_attention"),
     other_faults=_other_faults,
 )

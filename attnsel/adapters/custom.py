@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import types
 from collections.abc import Callable
 
 import torch
@@ -10,6 +12,15 @@ from attnsel.core.backend import Backend, Kernel
 from attnsel.core.errors import UsageError
 from attnsel.core.inputs import Inputs
 from attnsel.core.limits import Limits
+
+
+def _fingerprint(function: object) -> str:
+    code = getattr(function, "__code__", None)
+    parts = [getattr(function, "__qualname__", type(function).__qualname__)]
+    if isinstance(code, types.CodeType):
+        numbers = [each for each in code.co_consts if isinstance(each, int | float)]
+        parts += [code.co_code, code.co_names, numbers]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
 
 
 def custom_backend(
@@ -38,7 +49,12 @@ def custom_backend(
             )
         return output
 
-    kernel = Kernel(run, "registered function")
+    kernel = Kernel(run, "registered function", plans_lengths=True)
     return Backend(
-        name, label, lambda platform, call: limits, lambda platform, call: kernel, exact=exact
+        name,
+        label,
+        lambda platform, call: limits,
+        lambda platform, call: kernel,
+        exact=exact,
+        fingerprint=_fingerprint(function),
     )

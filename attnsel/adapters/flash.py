@@ -11,7 +11,7 @@ import torch
 from attnsel.adapters import sdpa_flash
 from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.call import Call
-from attnsel.core.inputs import Inputs
+from attnsel.core.inputs import Inputs, Packed
 from attnsel.core.limits import Fault
 from attnsel.core.platform import Platform, package
 
@@ -38,10 +38,10 @@ def _load(platform: Platform, call: Call) -> Kernel:
     if found.error is not None:
         source = f"torch, since flash-attn {found.version} does not load: {found.error}"
         return replace(sdpa_flash.load(platform, call), source=source)
-    flash_attn_func = importlib.import_module(_PACKAGE.module).flash_attn_func
+    module = importlib.import_module(_PACKAGE.module)
 
     def run(inputs: Inputs) -> torch.Tensor:
-        output: torch.Tensor = flash_attn_func(
+        output: torch.Tensor = module.flash_attn_func(
             *inputs.sequence_major(),
             dropout_p=inputs.dropout_p,
             softmax_scale=inputs.scale,
@@ -50,7 +50,18 @@ def _load(platform: Platform, call: Call) -> Kernel:
         )
         return output.transpose(1, 2)
 
-    return Kernel(run, f"flash-attn {found.version}", sdpa_flash.HEAD_DIMS, uneven_causal=False)
+    def run_packed(packed: Packed) -> torch.Tensor:
+        output: torch.Tensor = module.flash_attn_varlen_func(
+            *packed[:3],
+            **packed.lengths(),
+            dropout_p=packed.dropout_p,
+            softmax_scale=packed.scale,
+            deterministic=call.deterministic,
+        )
+        return output
+
+    source = f"flash-attn {found.version}"
+    return Kernel(run, source, sdpa_flash.HEAD_DIMS, uneven_causal=False, run_packed=run_packed)
 
 
 BACKEND = Backend(

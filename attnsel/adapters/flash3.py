@@ -8,7 +8,7 @@ import torch
 
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
 from attnsel.core.call import HALF, Call
-from attnsel.core.inputs import Inputs
+from attnsel.core.inputs import Inputs, Packed
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
 
@@ -29,21 +29,29 @@ _LIMITS = Limits(
 )
 
 
+def _output(result: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
 def load_from(requirement: Requirement, platform: Platform, call: Call) -> Kernel:
     """Versions 3 and 4 take the same keywords, although in different positions."""
-    flash_attn_func = importlib.import_module(requirement.module).flash_attn_func
+    module = importlib.import_module(requirement.module)
 
     def run(inputs: Inputs) -> torch.Tensor:
-        result = flash_attn_func(
+        result = module.flash_attn_func(
             *inputs.sequence_major(),
             softmax_scale=inputs.scale,
             causal=inputs.is_causal,
             deterministic=call.deterministic,
         )
-        output: torch.Tensor = result[0] if isinstance(result, tuple) else result
-        return output.transpose(1, 2)
+        return _output(result).transpose(1, 2)
 
-    return Kernel(run, requirement.source(platform), multiples_of_8(256), uneven_causal=False)
+    def run_packed(packed: Packed) -> torch.Tensor:
+        options = {"softmax_scale": packed.scale, "deterministic": call.deterministic}
+        return _output(module.flash_attn_varlen_func(*packed[:3], **packed.lengths(), **options))
+
+    source = requirement.source(platform)
+    return Kernel(run, source, multiples_of_8(256), uneven_causal=False, run_packed=run_packed)
 
 
 BACKEND = Backend(

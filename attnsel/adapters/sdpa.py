@@ -1,31 +1,75 @@
-"""torch's own choice of kernel."""
+"""torch's own choice of kernel, kept from building a large score matrix."""
 
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 
+from attnsel.adapters import chunks
 from attnsel.core import masks, torch_private
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.call import Call
-from attnsel.core.inputs import Inputs
+from attnsel.core.inputs import Arguments, Inputs
 from attnsel.core.limits import Limits
-from attnsel.core.platform import Platform
+from attnsel.core.platform import Platform, capability
 
 
-def run(inputs: Inputs) -> torch.Tensor:
-    query, key, value, mask, dropout_p, is_causal, scale = inputs
-    if mask is not None and mask.dtype != torch.bool:
-        # The GPU kernels read a bias only in the query's dtype.
-        wide = query.is_cpu and mask.dtype == torch.float32 and query.element_size() == 2
-        mask = mask if wide else masks.additive(mask, query.dtype)
+def _call(inputs: Inputs) -> torch.Tensor:
     output: torch.Tensor = torch_private.SDPA(
-        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=inputs.grouped
+        *inputs[:6], scale=inputs.scale, enable_gqa=inputs.grouped
     )
     return output
 
 
+def _falls_to_math(inputs: Inputs) -> bool:
+    """False where the user has left math alone on, as second derivatives need."""
+    query, switches = inputs.query, torch_private.sdpa_switches()
+    has_fused = switches[0] if query.is_cpu else query.is_cuda and any(switches)
+    if not has_fused or not torch_private.is_plain(query):
+        return False
+    return torch_private.sdpa_uses_math(*inputs[:6], enable_gqa=inputs.grouped)
+
+
+def needs_no_help(arguments: Arguments) -> bool:
+    query, key, value, mask = arguments[:4]
+    if mask is not None or query.is_nested or not query.dtype == key.dtype == value.dtype:
+        return False
+    if not (query.is_cpu or query.is_cuda) or not torch_private.is_plain(query):
+        return False
+    return not torch_private.sdpa_uses_math(*arguments[:6], enable_gqa=arguments.enable_gqa)
+
+
+def _regular(inputs: Inputs) -> Inputs:
+    """With equal heads and head dims, in aligned memory, as every fused kernel wants them."""
+    heads = inputs.query.shape[1]
+    head_dim = -(-max(inputs.query.shape[3], inputs.value.shape[3]) // 8) * 8
+
+    def fitted(x: torch.Tensor) -> torch.Tensor:
+        x = x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+        return (x if x.shape[3] == head_dim else F.pad(x, (0, head_dim - x.shape[3]))).contiguous()
+
+    return inputs.with_tensors(*map(fitted, inputs[:3]))
+
+
+def run(inputs: Inputs) -> torch.Tensor:
+    query, key, value, mask = inputs[:4]
+    if mask is not None and mask.dtype != torch.bool:
+        # The GPU kernels read a bias only in the query's dtype.
+        wide = query.is_cpu and mask.dtype == torch.float32 and query.element_size() == 2
+        inputs = inputs if wide else inputs._replace(mask=masks.additive(mask, query.dtype))
+    batch, heads, queries, _ = query.shape
+    if batch * heads * queries * key.shape[2] <= chunks.SCORES_AT_ONCE or not _falls_to_math(
+        inputs
+    ):
+        return _call(inputs)
+    regular = _regular(inputs)
+    return chunks.run(inputs) if _falls_to_math(regular) else _call(regular)[..., : value.shape[3]]
+
+
 def _load(platform: Platform, call: Call) -> Kernel:
-    return Kernel(run, "torch", zeroes_empty_rows=platform.accelerator == "cpu")
+    prefers_cudnn = capability(platform)[0] in (9, 10)
+    on_cpu = platform.accelerator == "cpu"
+    return Kernel(run, "torch", zeroes_empty_rows=on_cpu, plans_lengths=prefers_cudnn)
 
 
 BACKEND = Backend(

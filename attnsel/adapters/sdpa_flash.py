@@ -9,7 +9,7 @@ import torch
 from attnsel.core import torch_private
 from attnsel.core.backend import Backend, Kernel, multiples_of_8
 from attnsel.core.call import HALF, Call
-from attnsel.core.inputs import Inputs
+from attnsel.core.inputs import Inputs, Packed
 from attnsel.core.limits import Fault, Limits
 from attnsel.core.platform import Platform, capability
 
@@ -18,6 +18,12 @@ def _run(inputs: Inputs) -> torch.Tensor:
     query, key, value, _, dropout_p, is_causal, scale = inputs
     op = torch_private.cpu_flash_attention if query.is_cpu else torch_private.flash_attention
     output: torch.Tensor = op(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    return output
+
+
+def _run_packed(packed: Packed) -> torch.Tensor:
+    op = torch_private.packed_flash_attention
+    output: torch.Tensor = op(*packed[:8], False, False, scale=packed.scale)[0]
     return output
 
 
@@ -49,8 +55,9 @@ def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:
 
 
 def load(platform: Platform, call: Call) -> Kernel:
-    grouped_kv = platform.accelerator == "cuda"
-    return Kernel(_run, "torch", HEAD_DIMS, grouped_kv=grouped_kv, uneven_causal=False)
+    if platform.accelerator == "cuda":
+        return Kernel(_run, "torch", HEAD_DIMS, uneven_causal=False, run_packed=_run_packed)
+    return Kernel(_run, "torch", HEAD_DIMS, grouped_kv=False, uneven_causal=False)
 
 
 BACKEND = Backend(

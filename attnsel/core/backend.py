@@ -14,7 +14,7 @@ from attnsel.core.platform import Platform, package
 if TYPE_CHECKING:
     import torch
 
-    from attnsel.core.inputs import Inputs
+    from attnsel.core.inputs import Inputs, Packed
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,9 @@ class Kernel:
     zeroes_empty_rows: bool = False
     float32: bool = False
     """It computes in float32 or wider, from the tensors as they were before autocast."""
+    run_packed: Callable[[Packed], torch.Tensor] | None = None
+    plans_lengths: bool = False
+    """A length that it has not seen costs far more than a mask does."""
 
 
 def multiples_of_8(limit: int) -> range:
@@ -78,6 +81,8 @@ class Backend:
     requirements: tuple[Requirement, ...] = ()
     other_faults: Callable[[Platform, Call], Iterable[Fault]] | None = None
     """Replaces the check that every requirement works."""
+    fingerprint: str = ""
+    """Of a registered function's code. A built-in backend has none."""
 
     def rejections(self, platform: Platform, call: Call) -> list[Rejection]:
         limits = self.limits(platform, call)

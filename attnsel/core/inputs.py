@@ -26,6 +26,11 @@ class Inputs(NamedTuple):
         return self.query.shape[1] != self.key.shape[1]
 
     @property
+    def operations(self) -> int:
+        """Floating-point operations in the forward, with nothing masked."""
+        return 4 * self.query.numel() * self.key.shape[2]
+
+    @property
     def needs_gradient(self) -> bool:
         return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in self[:4])
 
@@ -38,6 +43,24 @@ class Inputs(NamedTuple):
     def sequence_major(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """[B, S, H, D] views, which most packages take."""
         return self.query.transpose(1, 2), self.key.transpose(1, 2), self.value.transpose(1, 2)
+
+
+class Packed(NamedTuple):
+    """[tokens, heads, dim] tensors that hold every sample end to end, for a varlen kernel."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    cu_seqlens_q: torch.Tensor
+    cu_seqlens_k: torch.Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    dropout_p: float
+    scale: float
+
+    def lengths(self) -> dict[str, object]:
+        """As keywords, which every version of flash-attn spells alike."""
+        return dict(zip(self._fields[3:7], self[3:7], strict=True))
 
 
 class Arguments(NamedTuple):

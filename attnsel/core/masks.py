@@ -1,25 +1,8 @@
-"""Reading and converting 4-D attention masks."""
+"""Converting 4-D attention masks."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
-
-from attnsel.core.call import MaskKind
-
-# Models hide a key by adding -10000, which bfloat16 rounds to -9984.
-_HIDING_GAP = 9000.0
-# A row of equal values is ordinary attention, until they are so large that they absorb the scores.
-_LARGEST_OFFSET = 2e4
-
-
-class Reading(NamedTuple):
-    kind: MaskKind
-    keep: torch.Tensor | None = None
-    """For padding: bool [B or 1, 1, 1, Sk]."""
-    zeros_and_ones: bool = False
-    """A float mask that was probably meant to be a bool one."""
 
 
 def compact(mask: torch.Tensor) -> torch.Tensor:
@@ -31,28 +14,6 @@ def compact(mask: torch.Tensor) -> torch.Tensor:
 
 def is_padding_by_shape(mask: torch.Tensor) -> bool:
     return mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1
-
-
-def read(mask: torch.Tensor, key_length: int) -> Reading:
-    """Classify a mask by its values, which waits for the device."""
-    if mask.requires_grad:
-        return Reading("dense")
-    if mask.dtype == torch.bool:
-        kept, two_levels = mask, mask.new_ones(())
-        zeros_and_ones = mask.new_zeros(())
-    else:
-        top = mask.amax(-1, keepdim=True)
-        empty = top == float("-inf")
-        kept = (mask == top) & ~empty
-        levels = (kept | (mask - top <= -_HIDING_GAP)) & (top.abs() <= _LARGEST_OFFSET)
-        two_levels = (levels | empty).all()
-        zeros_and_ones = ((mask == 0) | (mask == 1)).all() & ~two_levels
-    keep = kept[:, :1, :1]
-    facts = torch.stack([two_levels & (kept == keep).all(), keep.all(), zeros_and_ones])
-    padding, keeps_all, suspicious = facts.tolist()
-    if not padding:
-        return Reading("dense", zeros_and_ones=suspicious)
-    return Reading("none") if keeps_all else Reading("padding", keep.expand(-1, 1, 1, key_length))
 
 
 def additive(mask: torch.Tensor, dtype: torch.dtype, hidden: float = float("-inf")) -> torch.Tensor:

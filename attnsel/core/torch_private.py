@@ -14,22 +14,59 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
 _aten = torch.ops.aten
 
 # Unlike torch.nn.attention.sdpa_kernel, these pick a kernel without touching process-wide flags.
-cudnn_attention = _aten._scaled_dot_product_cudnn_attention
-efficient_attention = _aten._scaled_dot_product_efficient_attention
-flash_attention = _aten._scaled_dot_product_flash_attention
-cpu_flash_attention = _aten._scaled_dot_product_flash_attention_for_cpu
-math_attention = _aten._scaled_dot_product_attention_math
+cudnn_attention = torch._scaled_dot_product_cudnn_attention
+efficient_attention = torch._scaled_dot_product_efficient_attention
+flash_attention = torch._scaled_dot_product_flash_attention
+packed_flash_attention = _aten._flash_attention_forward
+cpu_flash_attention = torch._scaled_dot_product_flash_attention_for_cpu
+math_attention = torch._scaled_dot_product_attention_math
 
 SDPA = _C._nn.scaled_dot_product_attention  # the original, whoever has patched `F`
 ATEN_SDPA = _aten.scaled_dot_product_attention
 ATEN_SDPA_OVERLOAD = ATEN_SDPA.default
 CompiledModule = OptimizedModule
 is_being_traced = is_fake
+is_batched = _C._functorch.is_functorch_wrapped_tensor
+
+
+def sdpa_uses_math(*arguments: Any, **options: Any) -> bool:
+    return torch._fused_sdp_choice(*arguments, **options) == 0
+
+
+def sdpa_switches() -> tuple[bool, bool, bool]:
+    """Whether the user leaves flash, efficient and cuDNN on, without torch's slower wrappers."""
+    return (
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+    )
+
+
+def wants_repeatable_results() -> bool:
+    return bool(_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
+
+
+def is_transforming() -> bool:
+    """Under torch.func or torch.jit.trace."""
+    return _C._functorch.peek_interpreter_stack() is not None or _C._is_tracing()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """It holds its own values, and no tracer or function transform is watching."""
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return ordinary and not tensor.is_meta and not is_transforming()
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """It rises with each change in place. None where a change could go uncounted."""
+    shared_with_numpy = tensor.is_cpu and not tensor.untyped_storage().resizable()
+    return None if tensor.is_inference() or shared_with_numpy else tensor._version
 
 
 def is_compiled(function: object) -> bool:
@@ -151,6 +188,11 @@ def autograd_inside_op() -> Iterator[None]:
     included = _C._dispatch_tls_local_include_set()
     with _C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
         yield
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
+    """Hide ops from a selective checkpoint or a FLOP counter, which would save or count them."""
+    return _disable_current_modes() if _C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
 # ---- Finding the checkpoints around a call ----

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from attnsel.adapters.probe import hardware
+from attnsel.adapters.registry import AUTOMATIC
 from attnsel.core.inputs import Arguments
 from attnsel.core.platform import capability
 from attnsel.dispatch.policy import Policy
@@ -51,7 +52,8 @@ def run_on(
     name: str, tensors: Tensors, mask: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, str]:
     """The output of exactly this backend, whatever ATTNSEL_BACKEND says, and its kernel's name."""
-    output, choice = run_call(Policy((name,)), Arguments(*tensors, mask), Site(), training=False)
+    policy = Policy((name,), measure=name in AUTOMATIC)
+    output, choice = run_call(policy, Arguments(*tensors, mask), Site(), training=False)
     return output, choice.kernel.source if choice.kernel else ""
 
 

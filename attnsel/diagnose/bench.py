@@ -12,9 +12,10 @@ import torch
 
 from attnsel.adapters import registry
 from attnsel.adapters.probe import hardware
+from attnsel.core import timing
 from attnsel.core.errors import UnsupportedError, UsageError, nearest, one_line
 from attnsel.core.text import table
-from attnsel.diagnose import accuracy, timing
+from attnsel.diagnose import accuracy
 from attnsel.diagnose.accuracy import Shape
 from attnsel.dispatch.check import backends
 

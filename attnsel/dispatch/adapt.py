@@ -11,7 +11,7 @@ from attnsel.core import masks
 from attnsel.core.backend import Kernel
 from attnsel.core.inputs import Inputs
 
-_LARGEST_GRID = 65535  # fused kernels put the batch on a grid axis of this size
+LARGEST_GRID = 65535  # fused kernels put the batch on a grid axis of this size
 
 
 def _aligned(tensor: torch.Tensor, head_dim: int) -> torch.Tensor:
@@ -58,52 +58,32 @@ def _samples(inputs: Inputs, start: int, stop: int) -> Inputs:
     return inputs.with_tensors(query[start:stop], key[start:stop], value[start:stop])
 
 
-def _run_on_kept_keys(kernel: Kernel, inputs: Inputs, keep: torch.Tensor) -> torch.Tensor:
-    kept = keep.nonzero()[:, 0]
-    first, last = (int(kept[0]), int(kept[-1])) if len(kept) else (0, -1)
-    if last + 1 - first == len(kept):
-        key, value = inputs.key[:, :, first : last + 1], inputs.value[:, :, first : last + 1]
-    else:
-        kept = kept.to(inputs.key.device)
-        key, value = inputs.key.index_select(2, kept), inputs.value.index_select(2, kept)
-    return run_adapted(kernel, inputs._replace(key=key, value=value, mask=None), dense_mask=False)
-
-
-def _run_without_padding(kernel: Kernel, inputs: Inputs, mask: torch.Tensor) -> torch.Tensor:
-    keep = mask[:, 0, 0].cpu()
-    if (keep == keep[0]).all():
-        return _run_on_kept_keys(kernel, inputs, keep[0])
-    samples = (_samples(inputs, index, index + 1) for index in range(len(keep)))
-    return torch.cat([_run_on_kept_keys(kernel, *each) for each in zip(samples, keep, strict=True)])
-
-
-def run_adapted(kernel: Kernel, inputs: Inputs, dense_mask: bool) -> torch.Tensor:
-    """Without `dense_mask`, a mask must be bool key padding."""
+def run_adapted(kernel: Kernel, inputs: Inputs, empty_rows: bool = True) -> torch.Tensor:
+    """The kernel must take the mask, if there is one. With `empty_rows`, a row may hide all."""
     query, key, value, mask = inputs[:4]
     if 0 in query.shape[:3] or 0 in value.shape:  # zeros that stay in the graph
         return query.new_zeros(*query.shape[:3], value.shape[3]) + sum(
             x[:0].sum() for x in (query, key, value)
         )
-    if kernel.head_dims and len(query) > _LARGEST_GRID:
-        starts = range(0, len(query), _LARGEST_GRID)
-        parts = (_samples(inputs, start, start + _LARGEST_GRID) for start in starts)
-        return torch.cat([run_adapted(kernel, part, dense_mask) for part in parts])
+    if kernel.head_dims and len(query) > LARGEST_GRID:
+        starts = range(0, len(query), LARGEST_GRID)
+        parts = (_samples(inputs, start, start + LARGEST_GRID) for start in starts)
+        return torch.cat([run_adapted(kernel, part, empty_rows) for part in parts])
     if inputs.scale <= 0:  # fused kernels take the maximum and hide keys before they scale
         sign = -1 if inputs.scale else 0
         inputs = inputs._replace(query=query * sign, scale=-inputs.scale or 1.0)
     if mask is None:
         uneven = inputs.is_causal and query.shape[2] != key.shape[2] and not kernel.uneven_causal
         return (_run_square_causal if uneven else _run_fitted)(kernel, inputs)
-    if not dense_mask and not kernel.key_padding:
-        return _run_without_padding(kernel, inputs, mask)
     if inputs.is_causal:
         mask = masks.with_causal(mask, range(query.shape[2]), key)
-        inputs = inputs._replace(mask=mask, is_causal=False)
+        inputs, empty_rows = inputs._replace(mask=mask, is_causal=False), True
     if kernel.zeroes_empty_rows:
         return _run_fitted(kernel, inputs)
     if mask.requires_grad and not inputs.query.requires_grad:
         # Otherwise torch's efficient kernel does not save what its backward needs.
         inputs = inputs._replace(query=inputs.query.detach().requires_grad_())
-    mask, empty = masks.open_empty_rows(mask)
+    mask, empty = masks.open_empty_rows(mask) if empty_rows else (mask, None)
     mask = mask.expand(-1, -1, -1, key.shape[2]).contiguous()  # cuDNN crashes on other rows
-    return torch.where(empty, 0.0, _run_fitted(kernel, inputs._replace(mask=mask)))
+    output = _run_fitted(kernel, inputs._replace(mask=mask))
+    return output if empty is None else torch.where(empty, 0.0, output)

@@ -21,9 +21,9 @@ class Record:
     bypasses: int = 0
     """Forward passes that made no SDPA call."""
 
-    def add(self, choice: Choice) -> None:
-        self.choices[choice] += 1
-        self.total += 1
+    def add(self, choice: Choice, calls: int = 1) -> None:
+        self.choices[choice] += calls
+        self.total += calls
 
 
 def family(layer_name: str) -> str:
@@ -77,8 +77,12 @@ class Report:
         """The same for each layer."""
         skipped = (each for r in layers.values() for c in list(r.choices) for each in c.skipped)
         self.skipped: list[Rejection] = list(dict.fromkeys(skipped))
-        """Why backends earlier in the list did not run."""
+        """Why backends earlier in the list, or candidates of `auto` and `fast`, did not run."""
+        measured = (c.measured for r in layers.values() for c in list(r.choices) if c.measured)
+        self._measured = list(dict.fromkeys(measured))
         self._table = _table_of(layers) if layers else "No backend is set on this model."
 
     def __repr__(self) -> str:
-        return "\n".join([self._table, *(f"Skipped {r.backend}: {r.reason}" for r in self.skipped)])
+        measured = (f"Measured {line}" for line in self._measured)
+        skipped = (f"Skipped {each.backend}: {each.reason}" for each in self.skipped)
+        return "\n".join([self._table, *measured, *skipped])

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from attnsel.adapters.probe import autocast_dtype
+from attnsel.adapters.registry import AUTOMATIC
 from attnsel.core import masks, torch_private
-from attnsel.core.call import Call, MaskKind, dtype_name
+from attnsel.core.call import Call, dtype_name
 from attnsel.core.errors import Rejection, UnsupportedError, unsupported
 from attnsel.core.inputs import Arguments, Inputs, normalise
-from attnsel.dispatch import shortcuts
-from attnsel.dispatch.adapt import run_adapted
+from attnsel.core.mask_reading import NO_MASK, UNREAD_PADDING, Reading
+from attnsel.dispatch import looks, masking, padded, shortcuts
+from attnsel.dispatch.measured import automatic
+from attnsel.dispatch.measured.automatic import Outcome
 from attnsel.dispatch.policy import Policy
 from attnsel.dispatch.select import Choice, alternatives, select
 
@@ -26,10 +28,18 @@ _name = functools.cache(dtype_name)
 
 
 class Site(NamedTuple):
-    """Where a call comes from, for error messages."""
+    """Where a call comes from."""
 
     name: str = "this call"
     float32_weights: Callable[[], list[str]] = list
+    layer: Hashable | None = None
+    compiled: bool = False
+    """Compiled code reuses a tensor's memory without counting that as a change."""
+    pins: automatic.Pins | None = None
+
+    @property
+    def is_eager_layer(self) -> bool:
+        return self.layer is not None and not self.compiled
 
 
 def cast_like_autocast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
@@ -64,37 +74,6 @@ def _describe(inputs: Inputs, dtypes: list[torch.dtype], autocast: bool, trainin
     )
 
 
-def _broken_promise(policy: Policy, kind: MaskKind, mask: torch.Tensor, site: Site) -> Exception:
-    does = "hides some keys" if kind == "padding" else "is more than key padding"
-    reason = (
-        f"mask={policy.mask!r} was declared, but a {_name(mask.dtype)} mask of shape "
-        f"{list(mask.shape)} arrived that {does}."
-    )
-    fix = 'Declare mask="padding".' if kind == "padding" else "Declare mask=True, or leave it out."
-    return unsupported([Rejection(", ".join(policy.names), "mask", reason, fix)], site.name)
-
-
-def _read_mask(policy: Policy, inputs: Inputs, mask: torch.Tensor, site: Site) -> masks.Reading:
-    key_length = inputs.key.shape[2]
-    capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()
-    must_see_values = policy.mask is False or inputs.is_causal
-    if masks.is_padding_by_shape(mask) and (capturing or not must_see_values):
-        full = mask.shape[3] == key_length
-        return masks.Reading("padding", mask if full else mask.expand(-1, 1, 1, key_length))
-    if capturing or mask.is_meta:
-        return masks.Reading("dense")
-    reading = masks.read(mask, key_length) if mask.numel() else masks.Reading("none")
-    if reading.zeros_and_ones:
-        warnings.warn(
-            "attnsel: a float mask of zeros and ones is added to the scores, as SDPA adds it, "
-            "and hides nothing. To hide keys, pass mask.bool().",
-            stacklevel=1,
-        )
-    if (policy.mask, reading.kind) in ((False, "padding"), (False, "dense"), ("padding", "dense")):
-        raise _broken_promise(policy, reading.kind, mask, site)
-    return reading
-
-
 def _refusal(choice: Choice, call: Call, site: Site) -> UnsupportedError:
     rejections = list(choice.skipped)
     weights = site.float32_weights() if "float32" in (call.dtypes or ()) else []
@@ -105,21 +84,6 @@ def _refusal(choice: Choice, call: Call, site: Site) -> UnsupportedError:
             )
             rejections[index] = replace(rejection, reason=reason)
     return unsupported(rejections, site.name, alternatives(call))
-
-
-def _choose(policy: Policy, inputs: Inputs, call: Call, site: Site) -> tuple[Choice, Inputs]:
-    choice, mask = select(policy.names, call), inputs.mask
-    # Reading a mask waits for the device, so it is done only when the answer matters.
-    if mask is not None and (
-        choice.kernel is None or choice.mask_decides or policy.mask in (False, "padding")
-    ):
-        reading = _read_mask(policy, inputs, mask, site)
-        if reading.kind == "none" or (reading.kind == "padding" and not call.causal):
-            call, inputs = call._replace(mask=reading.kind), inputs._replace(mask=reading.keep)
-            choice = select(policy.names, call)
-    if choice.kernel is None:
-        raise _refusal(choice, call, site)
-    return choice, inputs
 
 
 def native_sdpa(arguments: Arguments) -> torch.Tensor:
@@ -138,39 +102,89 @@ def _run_nested(policy: Policy, arguments: Arguments, site: Site) -> tuple[torch
     return native_sdpa(arguments), select(("sdpa",), Call())
 
 
+def _widened(inputs: Inputs, dtypes: list[torch.dtype]) -> Inputs:
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    alike = dtype == inputs.query.dtype == inputs.key.dtype == inputs.value.dtype
+    return inputs if alike else inputs.to(dtype)
+
+
+def _may_measure(inputs: Inputs) -> bool:
+    return (
+        inputs.operations > 0
+        and inputs.value.numel() > 0
+        and all(map(torch_private.is_plain, inputs[:3]))
+        and any(torch_private.sdpa_switches())
+        and not torch_private.wants_repeatable_results()
+    )
+
+
+def _run_chosen(
+    policy: Policy,
+    inputs: Inputs,
+    dtypes: list[torch.dtype],
+    call: Call,
+    reading: Reading,
+    site: Site,
+) -> Outcome:
+    notes, final = None, True
+    if policy.measure and _may_measure(inputs):
+        place = min(policy.names.index(n) for n in AUTOMATIC if n in policy.names)
+        named = select(policy.names[:place], call)
+        if named.kernel is None:
+            name, widened = policy.names[place], _widened(inputs, dtypes)
+            result = automatic.run(
+                name, site.is_eager_layer, widened, call, reading, named.skipped, site.pins
+            )
+            if isinstance(result, Outcome):
+                return result
+            notes, final = result, result is not None
+            # A lossy backend that has not won its race is not fallen back on.
+            policy = policy._replace(names=(*policy.names[:place], "auto"))
+    choice = select(policy.names, call)
+    if choice.kernel is None:
+        raise _refusal(choice, call, site)
+    ways = padded.ways(choice, inputs, reading)
+    cheap = len(ways) > 1 and "mask" in ways and not looks.is_repaid(inputs, call)
+    inputs = _widened(inputs, dtypes + [torch.float32] * choice.kernel.float32)
+    output = padded.run_masked(choice.kernel, "mask" if cheap else ways[0], inputs, reading)
+    return Outcome(output, notes.reported(choice) if notes else choice, final)
+
+
 def run_call(
     policy: Policy, arguments: Arguments, site: Site, training: bool
 ) -> tuple[torch.Tensor, Choice]:
     """`training` marks a call that is part of training although its tensors do not show it."""
     if getattr(arguments.query, "is_nested", False):
         return _run_nested(policy, arguments, site)
-    signature = shortcuts.signature(policy, arguments, training)
+    signature = (
+        None
+        if site.pins
+        else shortcuts.signature(policy, arguments, (training, site.is_eager_layer))
+    )
     if (shortcut := shortcuts.known.get(signature)) is not None:
-        choice, run, scale = shortcut
-        return run(Inputs(*arguments[:6], scale)), choice
+        return shortcut.kernel(Inputs(*arguments[:6], shortcut.scale)), shortcut.choice
 
     inputs, shape = normalise(arguments)
-    device_type = inputs.query.device.type
-    autocast = autocast_dtype(device_type)
+    autocast = autocast_dtype(inputs.query.device.type)
+    dtypes = [autocast if autocast and x.dtype != torch.float64 else x.dtype for x in inputs[:3]]
+    call, reading = _describe(inputs, dtypes, autocast is not None, training), NO_MASK
     if inputs.mask is not None:
         idle = inputs.mask.requires_grad and not torch.is_grad_enabled()
         mask = masks.compact(inputs.mask.detach() if idle else inputs.mask)
-        inputs = inputs._replace(mask=cast_like_autocast(mask, autocast))
-    dtypes = [autocast if autocast and x.dtype != torch.float64 else x.dtype for x in inputs[:3]]
-    call = _describe(inputs, dtypes, autocast is not None, training)
-    choice, inputs = _choose(policy, inputs, call, site)
+        mask = cast_like_autocast(mask, autocast)
+        inputs = inputs._replace(mask=mask)
+        source = None if site.compiled else arguments.attn_mask
+        reading = masking.examine(policy, inputs, call, source, site.layer)
+        if rejection := masking.broken_promise(policy, reading, mask):
+            raise unsupported([rejection], site.name)
+        signature = signature if reading is UNREAD_PADDING else None
+        inputs, call, reading = masking.simplify(inputs, call, reading)
 
-    assert choice.kernel is not None
-    watcher = shortcuts.Watcher(choice.kernel)
-    compute = functools.reduce(
-        torch.promote_types, dtypes + [torch.float32] * choice.kernel.float32
-    )
-    if not compute == inputs.query.dtype == inputs.key.dtype == inputs.value.dtype:
-        inputs = inputs.to(compute)
-    with torch.autocast(device_type, enabled=False) if autocast else contextlib.nullcontext():
-        output = run_adapted(watcher.kernel, inputs, choice.dense_mask)
+    with torch_private.without_autocast() if autocast else contextlib.nullcontext():
+        output, choice, final = _run_chosen(policy, inputs, dtypes, call, reading, site)
     output = output.to(result_dtype(*dtypes))
-    output = output if output.shape == shape else output.reshape(shape)
-    if signature is not None and watcher.saw_only(arguments, output):
-        shortcuts.remember(signature, (choice, choice.kernel.run, inputs.scale))
-    return output, choice
+    if signature is not None and final and choice.kernel is not None:
+        uncast = {x.dtype for x in inputs[:3]} == {output.dtype} and not choice.kernel.float32
+        if uncast:
+            shortcuts.remember(signature, choice, arguments, inputs, autocast is not None)
+    return output if output.shape == shape else output.reshape(shape), choice

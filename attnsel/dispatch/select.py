@@ -12,7 +12,7 @@ from attnsel.adapters.probe import hardware, probe
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.call import Call
 from attnsel.core.errors import Rejection, one_line
-from attnsel.core.platform import on_device
+from attnsel.core.platform import Platform, on_device
 from attnsel.dispatch.policy import candidates
 
 
@@ -25,6 +25,13 @@ class Choice:
     dense_mask: bool = False
     mask_decides: bool = False
     """A backend was passed over only for a mask, whose values might let it run after all."""
+    measured: str = ""
+    """The timings behind an automatic choice."""
+
+    @property
+    def takes_mask(self) -> bool:
+        """The mask that it was chosen for, without knowing its values."""
+        return self.kernel is not None and (self.dense_mask or self.kernel.key_padding)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,10 +60,13 @@ def _first_fit(backends: tuple[Backend, ...], call: Call) -> Choice:
 
 
 def select(names: tuple[str, ...], call: Call) -> Choice:
-    return _first_fit(tuple(candidates(names, _hardware_of(call.device), call)), call)
+    """With `auto` and `fast` in their fixed order."""
+    return _first_fit(tuple(candidates(names, hardware_of(call.device), call)), call)
 
 
-_hardware_of = functools.cache(lambda device: on_device(hardware(), *device))
+@functools.cache
+def hardware_of(device: tuple[str, int | None]) -> Platform:
+    return on_device(hardware(), *device)
 
 
 def alternatives(call: Call) -> list[str]:

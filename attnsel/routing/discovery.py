@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from attnsel.core import torch_private
-from attnsel.routing.catchers import FUSED_LAYERS
+from attnsel.routing.route import FUSED_LAYERS
 
 _ATTENTION_NAMES = {
     "scaled_dot_product_attention",

@@ -13,7 +13,7 @@ from torch import nn
 from attnsel.core import torch_private
 from attnsel.core.errors import UsageError, unsupported
 from attnsel.dispatch.check import declared_call, exact_alternatives, rejections_of
-from attnsel.dispatch.policy import BackendChoice, MaskPromise, Policy, requested_names
+from attnsel.dispatch.policy import BackendChoice, MaskPromise, Policy, requested_policy
 from attnsel.dispatch.record import Record, Report
 from attnsel.routing import libraries, subclass, targets
 from attnsel.routing.discovery import Layer, find_layers
@@ -60,7 +60,7 @@ def _install(
     model: object, backend: BackendChoice, mask: MaskPromise, autocast: Autocast, training: bool
 ) -> list[nn.Module]:
     """Returns the modules that were switched over to SDPA."""
-    policy, what = Policy(requested_names(backend), mask), type(model).__name__
+    policy, what = requested_policy(backend, mask), type(model).__name__
     parts = targets.components(model) if policy.automatic else targets.denoisers(model)
     layers = _attention_layers(parts, what)
     _require_fit(policy, layers, what, autocast, training)

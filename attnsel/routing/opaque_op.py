@@ -59,8 +59,9 @@ def _attend(*args: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
     def run(*tensors: Any) -> torch.Tensor:
         call = Arguments._make((*tensors, *arguments[4:]))
-        output = run_unrouted(backend, call) if token is None else route_of_token(token).run(call)
-        return _fresh(output, strides, tensors)
+        if token is None:
+            return _fresh(run_unrouted(backend, call, compiled=True), strides, tensors)
+        return _fresh(route_of_token(token).run(call, compiled=True), strides, tensors)
 
     ticket = torch.tensor([next(_ticket_numbers)], device="cpu")
     with torch_private.not_catching_sdpa(), torch_private.without_autocast():

@@ -11,17 +11,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from attnsel.adapters import sdpa
 from attnsel.core import torch_private
 from attnsel.core.errors import Rejection, unsupported
 from attnsel.core.inputs import Arguments
 from attnsel.core.torch_private import Region
-from attnsel.dispatch.policy import BackendChoice, Policy, requested_names
+from attnsel.dispatch.measured.automatic import Pins
+from attnsel.dispatch.policy import BackendChoice, Policy, requested_policy
 from attnsel.dispatch.record import Record, family
 from attnsel.dispatch.run import Site, native_sdpa, run_call
+from attnsel.dispatch.select import Choice
+from attnsel.routing.lull import Lull
 from attnsel.routing.weights import float32_weights
 
+FUSED_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _SCOPE_MODULE = "attnsel.routing.scope"  # where a layer's routed methods are entered
 _routes: weakref.WeakValueDictionary[int, Route] = weakref.WeakValueDictionary()
+_pins: weakref.WeakKeyDictionary[object, Pins] = weakref.WeakKeyDictionary()
 
 
 def _regions_around_call() -> tuple[list[Region], int]:
@@ -32,6 +38,17 @@ def _regions_around_call() -> tuple[list[Region], int]:
 
 def _is_hidden_training(regions: list[Region]) -> bool:
     return any(region.reentrant for region in regions)
+
+
+def _pins_of(regions: list[Region]) -> Pins | None:
+    """Shared by a checkpoint, its recompute, and the checkpoints inside either."""
+    markers = [region.marker for region in regions if region.marker is not None]
+    if not markers:
+        return None
+    pins = _pins.setdefault(markers[-1], {})
+    for marker in markers[:-1]:
+        _pins[marker] = pins
+    return pins
 
 
 class Route:
@@ -47,6 +64,11 @@ class Route:
             weakref.WeakKeyDictionary()
         )
         self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
+        self.is_fused = isinstance(module, FUSED_LAYERS)
+        self.lull: Lull | None = None
+        self.ordinary_choice: Choice | None = None
+        self.ordinary_calls = 0
+        """Calls that ran just as they would have without attnsel."""
         self._has_run = False
         number = secrets.randbits(62)
         _routes[number] = self
@@ -86,7 +108,7 @@ class Route:
                     self._awaited.add(region.marker)
         return policy
 
-    def run(self, arguments: Arguments) -> torch.Tensor:
+    def run(self, arguments: Arguments, compiled: bool = False) -> torch.Tensor:
         regions, inside_layer = _regions_around_call()
         policy = self._policy_within(regions) if regions else self.policy
         if policy is None:
@@ -101,9 +123,11 @@ class Route:
             raise unsupported(
                 [Rejection(", ".join(policy.names), "training", reason, fix)], self.name
             )
-        site = Site(self.name, self._float32_weights)
+        site = Site(self.name, self._float32_weights, id(self), compiled, _pins_of(regions))
         output, choice = run_call(policy, arguments, site, _is_hidden_training(regions))
         self.record.add(choice)
+        if choice.backend == "sdpa" and policy.is_hands_off and sdpa.needs_no_help(arguments):
+            self.ordinary_choice, self.ordinary_calls = choice, self.ordinary_calls + 1
         return output
 
     def note_bypass(self) -> None:
@@ -117,10 +141,13 @@ class Route:
             )
 
 
-def run_unrouted(backend: BackendChoice, arguments: Arguments) -> torch.Tensor:
+def run_unrouted(
+    backend: BackendChoice, arguments: Arguments, compiled: bool = False
+) -> torch.Tensor:
     """Run a call that belongs to no layer."""
-    training = _is_hidden_training(_regions_around_call()[0])
-    return run_call(Policy(requested_names(backend)), arguments, Site(), training)[0]
+    regions = _regions_around_call()[0]
+    site = Site(compiled=compiled, pins=_pins_of(regions))
+    return run_call(requested_policy(backend), arguments, site, _is_hidden_training(regions))[0]
 
 
 def route_of_token(token: torch.Tensor) -> Route:

@@ -1,0 +1,1 @@
+"""`auto` and `fast`: checking and timing the candidates, and remembering the winner."""
