@@ -50,7 +50,7 @@ def one_mask(shape: Shape, hidden: slice, training: bool) -> dict[str, float]:
     calls = {name: functools.partial(_call, f, tensors, mask) for name, f in CONTENDERS.items()}
     for _ in range(12 if shape == VIDEO else 120):  # until this length has earned its plan
         calls["auto"]()
-    return timing.milliseconds(calls, DEVICE, seconds=0.1)
+    return timing.milliseconds(calls, DEVICE, rounds=8)
 
 
 def new_captions(layers: int, steps: int = 200) -> dict[str, float]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from packaging.version import InvalidVersion, Version
 
+from attnsel.core import torch_private
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
 from attnsel.core.call import HALF, Call
 from attnsel.core.inputs import Inputs
@@ -47,13 +48,15 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
         )
 
     def load(platform: Platform, call: Call) -> Kernel:
-        from attnsel.kernels.op import int8_attention
+        from attnsel.kernels.op import attend, int8_attention
         from attnsel.kernels.variants import Kind, proven_variant
 
         def run(inputs: Inputs) -> torch.Tensor:
             query, key, value, mask, _, is_causal, scale = inputs
             keep = None if mask is None else mask.flatten(1)
-            output: torch.Tensor = int8_attention(query, key, value, keep, is_causal, scale, fp8)
+            # The op costs host time, and only a tracer or a dispatch mode needs it.
+            op = int8_attention if torch_private.is_watched(query) else attend
+            output: torch.Tensor = op(query, key, value, keep, is_causal, scale, fp8)
             return output
 
         assert call.dtypes is not None and call.head_dim is not None

@@ -9,7 +9,7 @@ from attnsel.adapters import chunks
 from attnsel.core import masks, torch_private
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.call import Call
-from attnsel.core.inputs import Arguments, Inputs
+from attnsel.core.inputs import Arguments, Inputs, is_aligned
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
 
@@ -36,7 +36,9 @@ def needs_no_help(arguments: Arguments) -> bool:
         return False
     if not (query.is_cpu or query.is_cuda) or not torch_private.is_plain(query):
         return False
-    return not torch_private.sdpa_uses_math(*arguments[:6], enable_gqa=arguments.enable_gqa)
+    if torch_private.sdpa_uses_math(*arguments[:6], enable_gqa=arguments.enable_gqa):
+        return False
+    return query.is_cpu or all(map(is_aligned, arguments[:3]))
 
 
 def _regular(inputs: Inputs) -> Inputs:
@@ -57,6 +59,10 @@ def run(inputs: Inputs) -> torch.Tensor:
         # The GPU kernels read a bias only in the query's dtype.
         wide = query.is_cpu and mask.dtype == torch.float32 and query.element_size() == 2
         inputs = inputs if wide else inputs._replace(mask=masks.additive(mask, query.dtype))
+    if query.is_cuda and query.shape[3] % 8 == 0 and not all(map(is_aligned, inputs[:3])):
+        # torch would pass these to cuDNN, which reads them wrongly and raises nothing.
+        copies = (x.clone(memory_format=torch.contiguous_format) for x in inputs[:3])
+        inputs = inputs.with_tensors(*copies)
     batch, heads, queries, _ = query.shape
     if batch * heads * queries * key.shape[2] <= chunks.SCORES_AT_ONCE or not _falls_to_math(
         inputs

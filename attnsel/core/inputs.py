@@ -45,6 +45,12 @@ class Inputs(NamedTuple):
         return self.query.transpose(1, 2), self.key.transpose(1, 2), self.value.transpose(1, 2)
 
 
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Every row starts on a 16-byte boundary."""
+    batch, head, row, channel = tensor.stride()
+    return channel == 1 and (batch | head | row | int(tensor.storage_offset())) % 8 == 0
+
+
 class Packed(NamedTuple):
     """[tokens, heads, dim] tensors that hold every sample end to end, for a varlen kernel."""
 

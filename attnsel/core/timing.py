@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,6 @@ from typing import TypeVar
 
 import torch
 
-_ROUNDS = 4
 _T = TypeVar("_T")
 
 
@@ -27,21 +27,24 @@ def seconds_per_call(run: Callable[[], object], repeats: int, device: torch.devi
     return (time.perf_counter() - start) / repeats
 
 
-def in_turns(candidates: Sequence[_T]) -> Iterator[_T]:
-    """Each one four times, forwards and backwards."""
-    for turn in range(_ROUNDS):
-        yield from candidates[:: -1 if turn % 2 else 1]
+def in_turns(candidates: Sequence[_T], rounds: int = 4) -> Iterator[_T]:
+    """In a new order each round: a card's clock depends on what has just run."""
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        yield from shuffler.sample(candidates, len(candidates))
 
 
 def milliseconds(
-    candidates: Mapping[str, Callable[[], object]], device: torch.device, seconds: float = 0.2
+    candidates: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 12
 ) -> dict[str, float]:
-    """The median of four rounds, each of back-to-back calls for about `seconds`."""
-    repeats = {}
+    """The median of the rounds, each of back-to-back calls for about 30 ms."""
+    rough = {}
     for name, run in candidates.items():
         run()
-        repeats[name] = max(1, round(seconds / seconds_per_call(run, 2, device)))
-    rounds: dict[str, list[float]] = {name: [] for name in candidates}
-    for name in in_turns(list(candidates)):
-        rounds[name].append(seconds_per_call(candidates[name], repeats[name], device))
-    return {name: 1e3 * statistics.median(times) for name, times in rounds.items()}
+        rough[name] = seconds_per_call(run, 1, device)
+    repeats = {name: max(1, round(0.03 / seconds)) for name, seconds in rough.items()}
+    times: dict[str, list[float]] = {name: [] for name in candidates}
+    slow = min(rough.values(), default=0) > 0.05  # such calls vary little
+    for name in in_turns(list(candidates), 4 if slow else rounds):
+        times[name].append(seconds_per_call(candidates[name], repeats[name], device))
+    return {name: 1e3 * statistics.median(each) for name, each in times.items()}

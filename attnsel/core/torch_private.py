@@ -63,6 +63,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return ordinary and not tensor.is_meta and not is_transforming()
 
 
+def is_watched(tensor: torch.Tensor) -> bool:
+    return not is_plain(tensor) or _C._len_torch_dispatch_stack() > 0
+
+
 def version_of(tensor: torch.Tensor) -> int | None:
     """It rises with each change in place. None where a change could go uncounted."""
     shared_with_numpy = tensor.is_cpu and not tensor.untyped_storage().resizable()

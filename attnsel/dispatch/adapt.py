@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from attnsel.core import masks
 from attnsel.core.backend import Kernel
-from attnsel.core.inputs import Inputs
+from attnsel.core.inputs import Inputs, is_aligned
 
 LARGEST_GRID = 65535  # fused kernels put the batch on a grid axis of this size
 
@@ -17,9 +17,7 @@ LARGEST_GRID = 65535  # fused kernels put the batch on a grid axis of this size
 def _aligned(tensor: torch.Tensor, head_dim: int) -> torch.Tensor:
     if tensor.shape[3] != head_dim:
         tensor = F.pad(tensor, (0, head_dim - tensor.shape[3]))
-    batch, head, row, channel = tensor.stride()
-    regular = channel == 1 and batch * head * row > 0 and (batch | head | row) % 8 == 0
-    if regular and tensor.storage_offset() % 8 == 0:
+    if is_aligned(tensor) and 0 not in tensor.stride():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

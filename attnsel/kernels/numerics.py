@@ -34,6 +34,32 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _e4m3_byte(x: tl.tensor) -> tl.tensor:
+    return to_e4m3(x).to(tl.uint8, bitcast=True).to(tl.uint32)
+
+
+@triton.jit
+def to_e4m3_words(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Four bytes in each word. Built from shifts, some came out as NaN at head dim 256."""
+    if INTERPRETED:
+        return _e4m3_byte(a) | _e4m3_byte(b) << 8 | _e4m3_byte(c) << 16 | _e4m3_byte(d) << 24
+    else:
+        return tl.inline_asm_elementwise(
+            """{
+            .reg .b16 low, high;
+            cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+            cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+            mov.b32 $0, {low, high};
+            }""",
+            "=r,f,f,f,f",
+            [a, b, c, d],
+            tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
+
+
+@triton.jit
 def to_half(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED and dtype == tl.bfloat16:
         rounded = (x.to(tl.uint32, bitcast=True) + 0x8000) >> 16

@@ -36,8 +36,7 @@ def _require_valid(
         raise ValueError(f"int8_attention cannot take {seen}; attnsel.attention adapts them.")
 
 
-@torch.library.custom_op("attnsel::int8_attention", mutates_args=())
-def int8_attention(
+def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -56,6 +55,9 @@ def int8_attention(
         return variant(query, key, value, keep, is_causal, scale)
     with torch.cuda.device(query.device):
         return variant(query, key, value, keep, is_causal, scale)
+
+
+int8_attention = torch.library.custom_op("attnsel::int8_attention", attend, mutates_args=())
 
 
 @int8_attention.register_fake

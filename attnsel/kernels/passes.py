@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels import scheme
-from attnsel.kernels.numerics import INTERPRETED, bound, to_e4m3, to_half, to_int8
+from attnsel.kernels.numerics import INTERPRETED, bound, to_e4m3_words, to_half, to_int8
 
 WIDTH = tl.constexpr(scheme.ROTATION_WIDTH)
 SIGNS = tl.constexpr(scheme.ROTATION_SIGNS)
@@ -60,36 +60,29 @@ def _load_rows(
     return tl.load(Head + offsets, present[:, None] & (channels < HEAD_DIM)[None, :], other=0.0)
 
 
-@triton.jit(do_not_specialize=["length", "batch_stride", "key_stride"])
-def list_kept_keys(
-    Keep: tl.tensor,
-    Order: tl.tensor,
-    Counts: tl.tensor,
-    length: tl.int32,
-    batch_stride: tl.int64,
-    key_stride: tl.int64,
-    BLOCK: tl.constexpr,
-) -> None:
-    batch = tl.program_id(0).to(tl.int64)
+@triton.jit
+def _list_kept_keys(Keep: tl.tensor, Order: tl.tensor, Count: tl.tensor, length: tl.tensor) -> None:
+    BLOCK: tl.constexpr = 2048
     count = 0
     for start in range(0, bound(length), BLOCK):
         keys = start + tl.arange(0, BLOCK)
-        kept = tl.load(Keep + batch * batch_stride + keys * key_stride, keys < length, other=0) != 0
+        kept = tl.load(Keep + keys, keys < length, other=0) != 0
         place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
-        tl.store(Order + batch * length + place, keys, kept)
+        tl.store(Order + place, keys, kept)
         count += tl.sum(kept.to(tl.int32), 0)
-    tl.store(Counts + batch, count)
+    tl.store(Count, count)
 
 
 _KV_SIZES = ["heads", "length", "k_batch", "k_head", "k_row", "v_batch", "v_head", "v_row"]
 
 
-@triton.jit(do_not_specialize=_KV_SIZES)
+@triton.jit(do_not_specialize=[*_KV_SIZES, "keep_batch"])
 def channel_statistics(
+    Keep: tl.tensor,
+    keep_batch: tl.int64,
+    Counts: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
-    Order: tl.tensor,
-    Counts: tl.tensor,
     heads: tl.int32,
     length: tl.int32,
     k_batch: tl.int64,
@@ -107,10 +100,7 @@ def channel_statistics(
     channels = tl.program_id(0) % (D // WIDTH) * WIDTH + tl.arange(0, WIDTH)
     chunk = tl.program_id(1)
     batch, head = slot // heads, slot % heads
-    count = length
-    if Order is not None:
-        count = tl.load(Counts + batch)
-        Order += batch.to(tl.int64) * length
+    count = length if Keep is None else tl.load(Counts + batch)
     K += (batch * k_batch + head * k_head) * STRIDE_UNIT
     V += (batch * v_batch + head * v_head) * STRIDE_UNIT
 
@@ -118,12 +108,16 @@ def channel_statistics(
     key_mean = tl.zeros([ROWS, WIDTH], tl.float32)
     lowest = tl.full([ROWS, WIDTH], float("inf"), tl.float32)
     highest = -lowest
-    for start in tl.range(bound(chunk * ROWS), bound(count), CHUNKS * ROWS, num_stages=4):
+    for start in tl.range(bound(chunk * ROWS), bound(length), CHUNKS * ROWS, num_stages=4):
         places = start + tl.arange(0, ROWS)
-        key = _load_rows((K, k_row, count), Order, places, channels, HEAD_DIM).to(tl.float32)
-        value = _load_rows((V, v_row, count), Order, places, channels, HEAD_DIM).to(tl.float32)
-        key_mean += key * share + 0.0 * value  # unlike the extremes, a sum keeps NaN
-        present = (places < count)[:, None]
+        key = _load_rows((K, k_row, length), None, places, channels, HEAD_DIM).to(tl.float32)
+        value = _load_rows((V, v_row, length), None, places, channels, HEAD_DIM).to(tl.float32)
+        part = key * share + 0.0 * value  # unlike the extremes, a sum keeps NaN
+        present = (places < length)[:, None]
+        if Keep is not None:  # hidden rows are read too, so that no load waits for another
+            present = tl.load(Keep + batch * keep_batch + places[:, None], present, other=0) != 0
+            part = tl.where(present, part, 0.0)
+        key_mean += part
         lowest = tl.where(present, tl.minimum(lowest, value), lowest)
         highest = tl.where(present, tl.maximum(highest, value), highest)
 
@@ -160,6 +154,20 @@ def _quantise_keys(
         offsets = places.to(tl.int64)[:, None] * D + channels[None, :]
         tl.store(Out + offsets, to_int8(rotated * (1.0 / unit)))
         tl.store(Scale + tile, unit * (2 / WIDTH))
+
+
+@triton.jit
+def _scaled_rows(
+    source: tl.tuple,
+    Order: tl.tensor,
+    places: tl.tensor,
+    channels: tl.tensor,
+    shift: tl.tensor,
+    gain: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    value = _load_rows(source, Order, places, channels, HEAD_DIM)
+    return (value.to(tl.float32) - shift[None, :]) * gain
 
 
 @triton.jit
@@ -205,13 +213,12 @@ def _quantise_values(
             # Transposed in words of four keys, which lie in operand order.
             quads = tl.arange(0, N // 4)
             places = tile * N + quads // 4 * 16 + quads % 4 * 2
-            words = tl.zeros([N // 4, D], tl.uint32)
-            for byte in tl.static_range(4):
-                value = _load_rows(
-                    source, Order, places + byte // 2 * 8 + byte % 2, channels, HEAD_DIM
-                )
-                narrow = to_e4m3((value.to(tl.float32) - shift[None, :]) * gain)
-                words |= narrow.to(tl.uint8, bitcast=True).to(tl.uint32) << 8 * byte
+            words = to_e4m3_words(
+                _scaled_rows(source, Order, places, channels, shift, gain, HEAD_DIM),
+                _scaled_rows(source, Order, places + 1, channels, shift, gain, HEAD_DIM),
+                _scaled_rows(source, Order, places + 8, channels, shift, gain, HEAD_DIM),
+                _scaled_rows(source, Order, places + 9, channels, shift, gain, HEAD_DIM),
+            )
             Words = (Out + start).to(tl.pointer_type(tl.uint32))
             tl.store(Words + channels[None, :] * (N // 4) + quads[:, None], words)
         else:
@@ -223,10 +230,10 @@ def _quantise_values(
 
 @triton.jit(do_not_specialize=[*_KV_SIZES, "tiles"])
 def quantise_keys_and_values(
-    K: tl.tensor,
-    V: tl.tensor,
     Order: tl.tensor,
     Counts: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
     heads: tl.int32,
     length: tl.int32,
     k_batch: tl.int64,
@@ -270,14 +277,8 @@ def quantise_keys_and_values(
 
 @triton.jit(
     do_not_specialize=[
-        "heads",
-        "length",
-        "q_batch",
-        "q_head",
-        "q_row",
-        "o_batch",
-        "o_head",
-        "o_row",
+        *("heads", "length", "key_length", "keep_batch"),
+        *("q_batch", "q_head", "q_row", "o_batch", "o_head", "o_row"),
     ]
 )
 def quantise_queries(
@@ -293,17 +294,31 @@ def quantise_queries(
     o_batch: tl.int64,
     o_head: tl.int64,
     o_row: tl.int64,
+    Keep: tl.tensor,
+    Order: tl.tensor,
+    Counts: tl.tensor,
+    key_length: tl.int32,
+    keep_batch: tl.int64,
     HEAD_DIM: tl.constexpr,
     D: tl.constexpr,
     ROWS: tl.constexpr,
     BOUNDED: tl.constexpr,
 ) -> None:
+    """With a mask, the first column of programs lists the kept keys, which saves a launch."""
     slot = tl.program_id(0)
     batch, head = slot // heads, slot % heads
+    column, columns = tl.program_id(1), tl.num_programs(1)
+    if Keep is not None:
+        if column == 0:
+            if head == 0:
+                Order += batch.to(tl.int64) * key_length
+                _list_kept_keys(Keep + batch * keep_batch, Order, Counts + batch, key_length)
+            return
+        column, columns = column - 1, columns - 1
     channels = tl.arange(0, D)
     Q += (batch * q_batch + head * q_head) * STRIDE_UNIT
     rotation = _rotation(Q.dtype.element_ty)
-    first, step = bound(tl.program_id(1) * ROWS), bound(tl.num_programs(1) * ROWS)
+    first, step = bound(column * ROWS), bound(columns * ROWS)
     for start in tl.range(first, bound(length), step, num_stages=3):
         rows = start + tl.arange(0, ROWS)
         present = rows < length

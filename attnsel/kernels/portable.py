@@ -29,10 +29,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(capability: tuple[int, int], dim: int) -> Tiling:
-    """Fixed for each card and padded head dim, so that no length ever retunes.
-
-    Each warp needs 16 rows of its own: with fewer, Triton 3.6 gives NaN for FP8 on sm90.
-    """
+    """Fixed for each card and padded head dim, so that no length ever retunes."""
     if dim == 256:
         return Tiling(64, 64, 4, 2 if capability[0] in (9, 10) else 1)
     if capability[0] in (9, 10):

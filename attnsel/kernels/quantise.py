@@ -50,17 +50,6 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _kept_keys(keep: torch.Tensor, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
-    if keep.data_ptr() % 16:
-        keep = keep.clone()
-    rows, length = keep.shape
-    order = keep.new_empty((batch, length), dtype=torch.int32)
-    counts = keep.new_empty(batch, dtype=torch.int32)
-    arguments = (keep, order, counts, length, keep.stride(0) if rows > 1 else 0, keep.stride(1))
-    launch(passes.list_kept_keys, (batch, 1), keep.device, arguments, (8192,), num_warps=16)
-    return order, counts
-
-
 def quantise(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -88,22 +77,31 @@ def quantise(
     else:
         query_int8 = empty((batch, heads, query_length, dim), dtype=torch.int8)
     query_scale = empty(batch * heads * query_length, dtype=torch.float32)
+    order, counts, keep_batch = None, None, 0
+    if keep is not None:
+        if keep.stride(1) != 1 or keep.data_ptr() % 16:
+            keep = keep.clone(memory_format=torch.contiguous_format)
+        order = empty((batch, key_length), dtype=torch.int32)
+        counts, keep_batch = empty(batch, dtype=torch.int32), keep.stride(0) * (len(keep) > 1)
     rows = 8192 // dim
+    grid = _grid(batch * heads, -(-query_length // rows), _QUERY_PROGRAMS)
     launch(
         passes.quantise_queries,
-        _grid(batch * heads, -(-query_length // rows), _QUERY_PROGRAMS),
+        (grid[0], grid[1] + (keep is not None)),
         types,
         (query, query_int8, query_scale, scale * scheme.LOG2_E, heads, query_length,
-         *wide_strides(query), *wide_strides(query_int8)),
+         *wide_strides(query), *wide_strides(query_int8),
+         keep, order, counts, key_length, keep_batch),
         (head_dim, dim, rows, bounded),
     )  # fmt: skip
 
-    order, counts = (None, None) if keep is None else _kept_keys(keep, batch)
     partials = empty((slots, 3, _CHUNKS, dim), dtype=torch.float32)
     strides = (*wide_strides(key), *wide_strides(value))
-    sources = (key, value, order, counts, kv_heads, key_length, *strides, partials)
+    sources = (counts, key, value, kv_heads, key_length, *strides, partials)
     grid = (slots * dim // scheme.ROTATION_WIDTH, _CHUNKS)
-    launch(passes.channel_statistics, grid, types, sources, (head_dim, dim, 32))
+    launch(
+        passes.channel_statistics, grid, types, (keep, keep_batch, *sources), (head_dim, dim, 32)
+    )
 
     key_int8 = empty((slots * tiles * tile_keys, dim), dtype=torch.int8)
     if formats.fp8:
@@ -116,7 +114,7 @@ def quantise(
         passes.quantise_keys_and_values,
         _grid(2 * slots, tiles, _KEY_VALUE_PROGRAMS),
         types,
-        (*sources, key_int8, key_scale, narrow_value, value_affine, tiles),
+        (order, *sources, key_int8, key_scale, narrow_value, value_affine, tiles),
         (head_dim, dim, tile_keys, formats.value_peak, bounded),
     )
     return Operands(

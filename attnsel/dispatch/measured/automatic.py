@@ -95,8 +95,9 @@ def _rank(
     may_draw = kind.dropout or any(each.backend.fingerprint for each in field)
     with _leaving_no_trace(inputs.query.device, may_draw):
         contest.run(field, stored)
-    if new := {c.label: t for c, t in contest.timings.items() if c.label not in stored}:
-        store.save(machine, kind._asdict(), new)
+    timings = {candidate.label: each for candidate, each in contest.timings.items()}
+    if timings.keys() - stored.keys():
+        store.save(machine, kind._asdict(), timings)
     ranking = Ranking(title, contest.timings, (*skipped, *unfit, *contest.dropped), may_let_go)
     for candidate in contest.timed_in_full:
         ranking.note_run(candidate, inputs, reading)

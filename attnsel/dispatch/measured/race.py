@@ -112,13 +112,15 @@ class Race:
         seconds = timing.seconds_per_call(self._call(candidate), 1, self._form.device)
         return Timing(seconds * self._scale, trial.planning_seconds(candidate, self._form))
 
-    def _retime_contenders(self, timed: list[Candidate]) -> None:
+    def _retime_contenders(self) -> None:
         # A call of microseconds is within the noise of one timing.
         bar = _CONTENDER * min(each.seconds for each in self.timings.values()) + 2e-4
         repeats = {
-            each: max(1, round(_SECONDS_A_ROUND * self._scale / self.timings[each].seconds))
-            for each in timed
-            if each in self.timings and self.timings[each].seconds <= bar
+            each: max(
+                1, round(_SECONDS_A_ROUND * self._scale / max(self.timings[each].seconds, 1e-5))
+            )
+            for each in self.timings
+            if self.timings[each].seconds <= bar
         }
         rounds: dict[Candidate, list[float]] = {each: [] for each in repeats}
         for each in timing.in_turns(list(repeats)):
@@ -143,6 +145,6 @@ class Race:
                 known = stored.get(candidate.label)
                 self.timings[candidate] = known or self._first_timing(candidate)
                 timed += [] if known else [candidate]
-        if len(self.timings) > 1:
-            self._retime_contenders(timed)
+        if timed and len(self.timings) > 1:  # stored ones too, which met another state of the card
+            self._retime_contenders()
         self.timed_in_full = timed if self._scale == 1 else []

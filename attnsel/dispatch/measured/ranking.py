@@ -14,7 +14,7 @@ from attnsel.dispatch.measured.candidates import Candidate
 from attnsel.dispatch.measured.store import Timing
 from attnsel.dispatch.select import Choice
 
-_CATCHING_SECONDS = 6e-5
+_CATCHING_SECONDS = 1e-4
 
 
 class Usage:
