@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from attnsel.core.errors import AttnselError, Rejection, UnsupportedError
+from attnsel.core.errors import AttnselError, NonFiniteError, Rejection, UnsupportedError
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Gpu, Package, Platform
 
@@ -19,6 +19,7 @@ __all__ = [
     "AttnselError",
     "Gpu",
     "Limits",
+    "NonFiniteError",
     "Package",
     "Platform",
     "Rejection",

@@ -31,9 +31,41 @@ def _parser() -> argparse.ArgumentParser:
         help="names with commas (default: all that are available, except math and fp32)",
     )
     bench.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
+    run = commands.add_parser(
+        "run", help="run an unedited script with all its SDPA calls routed", allow_abbrev=False
+    )
+    run.add_argument("--backend", default="auto", help="a name, or names with commas")
+    run.add_argument("-m", dest="is_module", action="store_true", help="the target is a module")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="the script, then its arguments")
     for command in (doctor, bench):
         command.add_argument("--json", action="store_true", help="print JSON instead of a table")
     return parser
+
+
+def _require_torch() -> None:
+    try:
+        importlib.import_module("torch")
+    except Exception as error:
+        raise UsageError(
+            f"torch does not load: {one_line(error)}. Run `attnsel doctor`."
+        ) from error
+
+
+def _launch(options: argparse.Namespace) -> int:
+    """The script's own exit code and errors pass through."""
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    try:
+        if not program:
+            raise UsageError("Name a script, as in `attnsel run --backend auto train.py`.")
+        _require_torch()
+        from attnsel import launch
+
+        launch.prepare(options.backend, program[0], options.is_module)
+    except AttnselError as error:
+        print(f"attnsel: {error}", file=sys.stderr)
+        return 2
+    launch.run(program[0], options.is_module, program[1:])
+    return 0
 
 
 def _run(options: argparse.Namespace) -> tuple[dict[str, object], str]:
@@ -42,12 +74,7 @@ def _run(options: argparse.Namespace) -> tuple[dict[str, object], str]:
 
         result = doctor.run()
         return result, doctor.render(result)
-    try:
-        importlib.import_module("torch")
-    except Exception as error:
-        raise UsageError(
-            f"torch does not load: {one_line(error)}. Run `attnsel doctor`."
-        ) from error
+    _require_torch()
     from attnsel.diagnose import bench
 
     result = bench.run(options.shape, options.backend, options.dtype)
@@ -56,6 +83,8 @@ def _run(options: argparse.Namespace) -> tuple[dict[str, object], str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    if options.command == "run":
+        return _launch(options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(
             errors="backslashreplace"

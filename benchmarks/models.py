@@ -89,6 +89,19 @@ def wan() -> Built:
     }
 
 
+def chroma() -> Built:
+    """768 x 768 with two captions padded to 512, and a tenth of the blocks."""
+    model = diffusers.ChromaTransformer2DModel(num_layers=2, num_single_layers=4)
+    text = _text_mask(300, 20, padded_to=512)
+    return model, {
+        "hidden_states": torch.randn(2, 2304, 64),
+        "encoder_hidden_states": torch.randn(2, 512, 4096),
+        "attention_mask": torch.cat([text, text.new_ones(2, 2304)], 1),
+        "timestep": torch.tensor([0.5, 0.5]),
+        **_positions(48, 512),
+    }
+
+
 MODELS = {each.__name__: each for each in (sdxl, flux, qwen_image, hunyuan_video, wan)}
 
 

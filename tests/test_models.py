@@ -214,3 +214,9 @@ def test_naming_a_pipelines_backend_keeps_what_was_set_on_its_vae(pipeline):
     attnsel.set_backend(pipeline, "math")
     components_that_ran(pipeline)
     assert set(attnsel.report(pipeline).calls) == {"math", "fp32"}
+
+
+def test_a_rule_reaches_a_component_that_the_backend_is_not_meant_for(pipeline):
+    attnsel.set_backend(pipeline, "math", rules={"vae.*": "fp32", "down_blocks.*.attn2": "sdpa"})
+    assert components_that_ran(pipeline) == {"unet", "vae"}
+    assert set(attnsel.report(pipeline).calls) == {"math", "fp32", "sdpa"}

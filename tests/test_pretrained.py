@@ -1,5 +1,7 @@
 """Pretrained models, which are downloaded from Hugging Face on first use."""
 
+import re
+
 import pytest
 import torch
 from support import DEVICE, ROOT, error, run_python
@@ -43,3 +45,14 @@ def test_the_example_samples_the_same_images_on_two_backends(tmp_path):
         images.append(torch.from_numpy(imread(path)).float())
     assert images[0].std() > 10
     assert (images[0] - images[1]).abs().max() <= 2
+
+
+def test_the_lora_example_lowers_the_loss(tmp_path):
+    options = ["--steps", 8, "--batch", 2, "--output", tmp_path]
+    result = run_python(ROOT / "examples" / "train_lora.py", *options)
+    assert result.returncode == 0, result.stderr
+    before, after = map(
+        float, re.search(r"([\d.]+) before, ([\d.]+) after", result.stdout).groups()
+    )
+    assert after < before
+    assert (tmp_path / "adapter_model.safetensors").exists()

@@ -37,6 +37,14 @@ class UnsupportedError(AttnselError, ValueError):
         self.rejections = list(rejections)
 
 
+class NonFiniteError(AttnselError, FloatingPointError):
+    """Under on_nonfinite="raise": `layer` gave NaN or infinity."""
+
+    def __init__(self, message: str, layer: str = "") -> None:
+        super().__init__(message)
+        self.layer = layer
+
+
 def unsupported(
     rejections: Iterable[Rejection], what: str, alternatives: Iterable[str] = ()
 ) -> UnsupportedError:

@@ -115,6 +115,39 @@ def is_catching_sdpa() -> bool:
     return bool(included and not _C._dispatch_tls_is_dispatch_key_excluded(_KEY))
 
 
+_everywhere: list[torch.library.Library] = []
+
+
+def is_catching_everywhere() -> bool:
+    return bool(_everywhere)
+
+
+def catch_everywhere(
+    eager: Callable[..., torch.Tensor], traced: Callable[..., torch.Tensor]
+) -> None:
+    """For good, in every thread. Dynamo traces `traced` in the place of SDPA."""
+    from torch._dynamo.variables import TorchInGraphFunctionVariable, UserFunctionVariable
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if _C._dispatch_tls_is_dispatch_key_excluded(_KEY) or not is_plain(args[0]):
+            composite = _C.DispatchKey.CompositeImplicitAutograd
+            return ATEN_SDPA_OVERLOAD._op_dk(composite, *args, **kwargs)
+        return eager(*args, **kwargs)
+
+    def inlining(function: Any) -> Callable[..., object]:
+        return lambda _, tx, *args, **kwargs: UserFunctionVariable(function).call_function(
+            tx, list(args), kwargs
+        )
+
+    _everywhere.append(torch.library.Library("aten", "IMPL"))
+    for device in ("CPU", "CUDA", "MPS", "XPU"):
+        for key in (device, f"Autograd{device}"):
+            _everywhere[0].impl("scaled_dot_product_attention", kernel, key)
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    handlers |= dict.fromkeys((SDPA, ATEN_SDPA, ATEN_SDPA_OVERLOAD), inlining(traced))
+    handlers[F.multi_head_attention_forward] = inlining(multi_head_attention_body)
+
+
 # ---- Catching SDPA in compiled code, through a TorchFunctionMode ----
 
 
@@ -139,22 +172,33 @@ def is_compiling_frames() -> bool:
 skip_code(is_compiling_frames.__code__)
 
 
-def top_mode_is(kind: type) -> bool:
+function_modes = _C._len_torch_function_stack
+
+
+def has_mode(kind: type) -> bool:
+    """Ours is always at the bottom."""
     depth = torch._C._len_torch_function_stack()
-    return depth > 0 and isinstance(torch._C._get_function_stack_at(depth - 1), kind)
+    return depth > 0 and isinstance(torch._C._get_function_stack_at(0), kind)
 
 
-def push_mode(mode: object) -> object:
-    """Put `mode` on top, in the place of another of its class, which is returned."""
-    outer = torch._C._pop_torch_function_stack() if top_mode_is(type(mode)) else None
-    torch._C._push_on_torch_function_stack(mode)
-    return outer
+def _replace_bottom_mode(mode: object, is_replaced: Callable[[object], bool]) -> object:
+    modes = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
+    replaced = modes.pop() if modes and is_replaced(modes[-1]) else None
+    for each in ([] if mode is None else [mode]) + modes[::-1]:
+        torch._C._push_on_torch_function_stack(each)
+    return replaced
 
 
-def pop_mode(outer: object) -> None:
-    torch._C._pop_torch_function_stack()
-    if outer is not None:
-        torch._C._push_on_torch_function_stack(outer)
+def insert_mode(mode: object) -> object:
+    """Put `mode` last in line, so that other modes win, in the place of another of its class."""
+    return _replace_bottom_mode(mode, lambda bottom: isinstance(bottom, type(mode)))
+
+
+def remove_mode(outer: object) -> None:
+    """`outer` is what `insert_mode` returned."""
+    _replace_bottom_mode(outer, lambda _: True)
 
 
 def renamed_copy(function: Any, name: str, namespace: dict[str, Any] | None = None) -> Any:
@@ -181,6 +225,12 @@ multi_head_attention_body = renamed_copy(
 
 def without_autocast() -> contextlib.AbstractContextManager[None]:
     return _C._DisableAutocast()  # type: ignore[no-any-return]
+
+
+def autocasting(
+    device_type: str, dtype: torch.dtype | None = None
+) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if dtype is None else torch.autocast(device_type, dtype)
 
 
 @contextlib.contextmanager
@@ -221,6 +271,23 @@ def may_be_in_region() -> bool:
     if torch.is_grad_enabled() or _C._current_graph_task_id() != -1:
         return True
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+_hooks = torch.nn.modules.module
+
+
+def is_bare_sampling_call(module: torch.nn.Module) -> bool:
+    """Calling it would only call its forward, with no gradient, checkpoint, hook or mode."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._compiled_call_impl
+        or _hooks._global_forward_hooks
+        or _hooks._global_forward_pre_hooks
+        or function_modes()
+        or _C.is_grad_enabled()
+        or not (_C._is_fwd_grad_enabled() or _C.is_inference_mode_enabled())
+    )
 
 
 def _checkpoint_region(frame: types.FrameType) -> Region | None:

@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from attnsel.adapters import registry, sdpa_flash
 from attnsel.core.backend import Backend
@@ -17,11 +17,15 @@ from attnsel.core.platform import Platform
 
 BackendChoice = str | enum.Enum | Sequence[str | enum.Enum]
 MaskPromise = bool | Literal["padding"] | None
+OnNonFinite = Literal["retry", "raise"] | None
 
 VARIABLE = "ATTNSEL_BACKEND"
 MEASURE_VARIABLE = "ATTNSEL_MEASURE"
-_SWITCH = dict.fromkeys(("", "1", "on", "true", "yes"), True)
+_SWITCH = dict.fromkeys(("1", "on", "true", "yes"), True)
 _SWITCH |= dict.fromkeys(("0", "off", "false", "no"), False)
+NONFINITE_VARIABLE = "ATTNSEL_ON_NONFINITE"
+_REACTIONS: dict[str, OnNonFinite] = {"retry": "retry", "raise": "raise", "none": None, "off": None}
+_T = TypeVar("_T")
 _logger = logging.getLogger("attnsel")
 
 
@@ -30,6 +34,7 @@ class Policy(NamedTuple):
     mask: MaskPromise = None
     measure: bool = False
     """`auto` and `fast` time their candidates instead of following a fixed order."""
+    on_nonfinite: OnNonFinite = None
 
     @property
     def automatic(self) -> bool:
@@ -38,13 +43,18 @@ class Policy(NamedTuple):
     @property
     def is_hands_off(self) -> bool:
         """torch's own kernel would satisfy it, with nothing to verify."""
-        return self.automatic and self.mask in (None, True)
+        return self.automatic and self.mask in (None, True) and self.on_nonfinite is None
+
+
+@functools.cache
+def announce(variable: str, value: str, option: str) -> None:
+    _logger.warning("attnsel: %s=%s replaces the program's %s.", variable, value, option)
 
 
 @functools.cache
 def _override(text: str) -> tuple[str, ...]:
     names = registry.parse_names(text, f" in {VARIABLE}")
-    _logger.warning("attnsel: %s=%s replaces the program's backend.", VARIABLE, ",".join(names))
+    announce(VARIABLE, ",".join(names), "backend")
     return names
 
 
@@ -54,17 +64,34 @@ def requested_names(choice: BackendChoice) -> tuple[str, ...]:
     return names if registry.is_blank(text) else _override(text)
 
 
-def _measuring_is_on() -> bool:
-    text = os.environ.get(MEASURE_VARIABLE, "")
+def _setting(variable: str, meanings: dict[str, _T], default: _T, choices: str) -> _T:
+    text = os.environ.get(variable, "")
     setting = text.strip(" \"'").lower()
-    if setting not in _SWITCH:
-        raise UsageError(f"{MEASURE_VARIABLE} is {text!r}; set it to 0 or 1.")
-    return _SWITCH[setting]
+    if setting and setting not in meanings:
+        raise UsageError(f"{variable} is {text!r}; set it to {choices}.")
+    return meanings.get(setting, default)
 
 
-def requested_policy(choice: BackendChoice, mask: MaskPromise = None) -> Policy:
-    names = requested_names(choice)
-    return Policy(names, mask, ("auto" in names or "fast" in names) and _measuring_is_on())
+def _requested_reaction(on_nonfinite: OnNonFinite) -> OnNonFinite:
+    if on_nonfinite not in (None, "retry", "raise"):
+        raise UsageError(f"on_nonfinite is {on_nonfinite!r}; pass 'retry', 'raise' or None.")
+    reaction = _setting(NONFINITE_VARIABLE, _REACTIONS, on_nonfinite, "retry, raise or none")
+    if reaction != on_nonfinite:
+        announce(NONFINITE_VARIABLE, reaction or "none", "on_nonfinite")
+    return reaction
+
+
+def with_names(policy: Policy, names: tuple[str, ...]) -> Policy:
+    automatic = "auto" in names or "fast" in names
+    measure = automatic and _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
+    return Policy(names, policy.mask, measure, policy.on_nonfinite)
+
+
+def requested_policy(
+    choice: BackendChoice, mask: MaskPromise = None, on_nonfinite: OnNonFinite = None
+) -> Policy:
+    options = Policy((), mask, False, _requested_reaction(on_nonfinite))
+    return with_names(options, requested_names(choice))
 
 
 def _automatic_order(name: str, platform: Platform, call: Call) -> list[str]:

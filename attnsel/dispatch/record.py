@@ -20,6 +20,8 @@ class Record:
     total: int = 0
     bypasses: int = 0
     """Forward passes that made no SDPA call."""
+    retries: int = 0
+    failed_retries: int = 0
 
     def add(self, choice: Choice, calls: int = 1) -> None:
         self.choices[choice] += calls
@@ -78,6 +80,9 @@ class Report:
         skipped = (each for r in layers.values() for c in list(r.choices) for each in c.skipped)
         self.skipped: list[Rejection] = list(dict.fromkeys(skipped))
         """Why backends earlier in the list, or candidates of `auto` and `fast`, did not run."""
+        self.retries: dict[str, int] = {n: r.retries for n, r in layers.items() if r.retries}
+        """For each layer, the calls that were not finite and ran again on fp32."""
+        self._failed_retries = sum(record.failed_retries for record in layers.values())
         measured = (c.measured for r in layers.values() for c in list(r.choices) if c.measured)
         self._measured = list(dict.fromkeys(measured))
         self._table = _table_of(layers) if layers else "No backend is set on this model."
@@ -85,4 +90,8 @@ class Report:
     def __repr__(self) -> str:
         measured = (f"Measured {line}" for line in self._measured)
         skipped = (f"Skipped {each.backend}: {each.reason}" for each in self.skipped)
-        return "\n".join([self._table, *measured, *skipped])
+        lines = [self._table, *measured, *skipped]
+        lines += [f"Retried in fp32: {name} ({count})" for name, count in self.retries.items()]
+        if self._failed_retries:
+            lines.append(f"Still not finite after the retry: {self._failed_retries}")
+        return "\n".join(lines)

@@ -93,9 +93,11 @@ def native_sdpa(arguments: Arguments) -> torch.Tensor:
     return output
 
 
-def _run_nested(policy: Policy, arguments: Arguments, site: Site) -> tuple[torch.Tensor, Choice]:
+def _run_natively(policy: Policy, arguments: Arguments, site: Site) -> tuple[torch.Tensor, Choice]:
     if not {"sdpa", "auto", "fast"}.intersection(policy.names):
         reason, fix = "query is a nested tensor.", "Pad the batch and pass a mask, or use sdpa."
+        if not arguments.query.is_nested:
+            reason, fix = "query is a DTensor.", "Pass each rank's local tensors, or use sdpa."
         raise unsupported(
             [Rejection(name, "layout", reason, fix) for name in policy.names], site.name
         )
@@ -154,8 +156,8 @@ def run_call(
     policy: Policy, arguments: Arguments, site: Site, training: bool
 ) -> tuple[torch.Tensor, Choice]:
     """`training` marks a call that is part of training although its tensors do not show it."""
-    if getattr(arguments.query, "is_nested", False):
-        return _run_nested(policy, arguments, site)
+    if getattr(arguments.query, "is_nested", False) or hasattr(arguments.query, "device_mesh"):
+        return _run_natively(policy, arguments, site)
     signature = (
         None
         if site.pins

@@ -46,8 +46,8 @@ torch_private.register_sdpa_catcher(_catch)
 
 
 class LayerMode(TorchFunctionMode):
-    def __init__(self, token: torch.Tensor) -> None:
-        self.token = token
+    def __init__(self, route: Route) -> None:
+        self.route = route
 
     def __torch_function__(
         self,
@@ -62,13 +62,13 @@ class LayerMode(TorchFunctionMode):
             or func is torch_private.ATEN_SDPA
             or func is torch_private.ATEN_SDPA_OVERLOAD
         ):
-            return attend(self.token, "", *args, **kwargs)
+            return attend(self.route, "", *args, **kwargs)
         if func is _MULTI_HEAD_ATTENTION:
-            outer = unchecked(torch_private.push_mode, self)
+            outer = unchecked(torch_private.insert_mode, self)
             try:
                 return torch_private.multi_head_attention_body(*args, **kwargs)
             finally:
-                unchecked(torch_private.pop_mode, outer)
+                unchecked(torch_private.remove_mode, outer)
         if func is _UNFLATTEN:  # Dynamo cannot follow this method's super() call
             return args[0].unflatten(*args[1:], **kwargs)
         return func(*args, **kwargs)
@@ -87,7 +87,13 @@ class SlowPath(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def excuse_layer() -> None:
+    """The current layer's attention is in other hands for this pass: it is not plain SDPA's."""
+    if not torch.compiler.is_compiling() and this_thread.route is not None:
+        this_thread.route.excused = True
+
+
 def is_inside_layer() -> bool:
-    if torch_private.top_mode_is(LayerMode):
+    if torch_private.has_mode(LayerMode):
         return True
     return not torch.compiler.is_compiling() and torch_private.is_catching_sdpa()

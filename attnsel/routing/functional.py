@@ -10,7 +10,7 @@ import torch
 from attnsel.core import torch_private
 from attnsel.core.inputs import Arguments
 from attnsel.dispatch.policy import BackendChoice
-from attnsel.routing.catchers import LayerMode, is_inside_layer
+from attnsel.routing.catchers import LayerMode, excuse_layer, is_inside_layer
 from attnsel.routing.opaque_op import attend
 from attnsel.routing.route import run_unrouted
 
@@ -37,9 +37,10 @@ def attention(
             *arguments, scale=scale, enable_gqa=enable_gqa
         )
         return output
-    if torch.compiler.is_compiling() or torch_private.top_mode_is(LayerMode):
+    if torch.compiler.is_compiling() or torch_private.has_mode(LayerMode):
         choices: Any = backend if isinstance(backend, (list, tuple)) else [backend]
         names = ",".join([each.name if isinstance(each, enum.Enum) else each for each in choices])
         return attend(None, names, *arguments, scale, enable_gqa)
+    excuse_layer()
     with torch_private.not_catching_sdpa():
         return run_unrouted(backend, Arguments(*arguments, scale, enable_gqa))

@@ -13,8 +13,16 @@ from torch import nn
 from attnsel.core import torch_private
 from attnsel.core.errors import UsageError, unsupported
 from attnsel.dispatch.check import declared_call, exact_alternatives, rejections_of
-from attnsel.dispatch.policy import BackendChoice, MaskPromise, Policy, requested_policy
-from attnsel.dispatch.record import Record, Report
+from attnsel.dispatch.policy import (
+    BackendChoice,
+    MaskPromise,
+    OnNonFinite,
+    Policy,
+    requested_policy,
+    with_names,
+)
+from attnsel.dispatch.record import Record, Report, family
+from attnsel.dispatch.rules import Rule, Rules, requested_rules
 from attnsel.routing import libraries, subclass, targets
 from attnsel.routing.discovery import Layer, find_layers
 from attnsel.routing.weights import float32_weights
@@ -45,33 +53,50 @@ def _require_fit(
     raise unsupported(rejections, what, exact_alternatives(call))
 
 
-def _attention_layers(parts: dict[str, nn.Module], what: str) -> list[Layer]:
-    layers = [layer for name, part in parts.items() for layer in find_layers(part, name)]
-    if not layers:
+def _policies(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[Layer, Policy]:
+    """The layers to route. A rule also reaches components that the backend is not meant for."""
+    meant = targets.components(model) if policy.automatic else targets.denoisers(model)
+    spellings = {
+        layer: (layer.name, layer.name.removeprefix(f"{prefix}."), prefix in meant)
+        for prefix, part in (targets.components(model) if rules else meant).items()
+        for layer in find_layers(part, prefix)
+    }
+    if not spellings:
         raise UsageError(
-            f"{what} has no attention to route: none of its modules calls "
+            f"{type(model).__name__} has no attention to route: none of its modules calls "
             "torch.nn.functional.scaled_dot_product_attention. Pass the model that holds the "
             "attention layers, or call attnsel.attention where attention is written by hand."
         )
-    return layers
+    for rule in rules:
+        if not any(rule.matches(*each[:2]) for each in spellings.values()):
+            raise rule.unmatched(layer.name for layer in spellings)
+    policies = {}
+    for layer, (name, short_name, is_meant) in spellings.items():
+        first = next((rule for rule in rules if rule.matches(name, short_name)), None)
+        if first is not None or is_meant:
+            policies[layer] = policy if first is None else with_names(policy, first.names)
+    return policies
 
 
 def _install(
-    model: object, backend: BackendChoice, mask: MaskPromise, autocast: Autocast, training: bool
+    model: object, policy: Policy, rules: Rules, autocast: Autocast, training: bool
 ) -> list[nn.Module]:
     """Returns the modules that were switched over to SDPA."""
-    policy, what = requested_policy(backend, mask), type(model).__name__
-    parts = targets.components(model) if policy.automatic else targets.denoisers(model)
-    layers = _attention_layers(parts, what)
-    _require_fit(policy, layers, what, autocast, training)
-    classes = [subclass.routed_class(layer) for layer in layers]
+    declared_call(None, autocast, policy.mask, training)
+    policies = _policies(model, policy, requested_rules(rules))
+    for each in dict.fromkeys(policies.values()):
+        layers = [layer for layer in policies if policies[layer] == each]
+        what = type(model).__name__ if each == policy else family(layers[0].name)
+        _require_fit(each, layers, what, autocast, training)
+    classes = [subclass.routed_class(layer) for layer in policies]
+    routed = {layer.module for layer in policies}
+    parts = {n: p for n, p in targets.components(model).items() if routed.intersection(p.modules())}
 
     # Nothing below can be refused.
     switched = [module for module in targets.all_modules(parts) if libraries.switch_to_sdpa(module)]
-    routed = {layer.module for layer in layers}
-    for layer, routed_class in zip(layers, classes, strict=True):
+    for layer, routed_class in zip(policies, classes, strict=True):
         route = subclass.attach(layer, routed_class)
-        route.name, route.policy, route.record = layer.name, policy, Record()
+        route.name, route.policy, route.record = layer.name, policies[layer], Record()
         is_innermost = len(routed.intersection(layer.module.modules())) == 1
         route.expects_calls = is_innermost and not libraries.is_softmax_free(layer.module)
     return switched
@@ -91,6 +116,8 @@ def set_backend(
     mask: MaskPromise = None,
     autocast: Autocast = None,
     training: bool = False,
+    rules: Rules = None,
+    on_nonfinite: OnNonFinite = None,
 ) -> None:
     """Run the attention of a module, or of a diffusers pipeline, on `backend`.
 
@@ -101,8 +128,11 @@ def set_backend(
         mask: False (nothing is masked), "padding" (only key padding) or True (any mask).
         autocast: the dtype that the model will run under, or False for no autocast.
         training: gradients will be needed.
+
+    `rules` maps a glob over layer names to another backend; the first match wins.
+    `on_nonfinite` is "retry" to run a call that gave NaN or infinity again in float32, or "raise".
     """
-    _install(model, backend, mask, autocast, training)
+    _install(model, requested_policy(backend, mask, on_nonfinite), rules, autocast, training)
 
 
 def reset_backend(model: object) -> None:
@@ -120,12 +150,16 @@ def use_backend(
     mask: MaskPromise = None,
     autocast: Autocast = None,
     training: bool = False,
+    rules: Rules = None,
+    on_nonfinite: OnNonFinite = None,
 ) -> Iterator[None]:
     """`set_backend` for one block, after which the earlier backend and its report return."""
     modules = targets.all_modules(targets.components(model))
     routes = {module: route for module in modules if (route := subclass.route_of(module))}
     before = {m: (r.name, r.policy, r.record) for m, r in routes.items() if r.policy is not None}
-    switched = _install(model, backend, mask, autocast, training)
+    switched = _install(
+        model, requested_policy(backend, mask, on_nonfinite), rules, autocast, training
+    )
     try:
         yield
     finally:

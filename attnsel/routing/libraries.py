@@ -93,6 +93,8 @@ def switch_back(module: nn.Module) -> None:
         return
     holder = module.config if switch.on_config else module
     if getattr(holder, switch.attribute) == switch.after:  # else the user has chosen since
+        if hasattr(switch.before, "_parallel_config"):  # it may have been enabled since
+            vars(switch.before)["_parallel_config"] = getattr(switch.after, "_parallel_config")  # noqa: B009
         setattr(holder, switch.attribute, switch.before)
 
 

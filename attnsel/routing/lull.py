@@ -6,28 +6,32 @@ that outlasts its reason costs only speed: the layer then runs as it does withou
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from attnsel.adapters import registry
-from attnsel.dispatch.policy import Policy
+from attnsel.core.torch_private import is_bare_sampling_call
 from attnsel.dispatch.select import Choice
 
 PASSES = 50
 
 
-def circumstances(
-    policy: Policy | None, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[object]:
-    """A tensor counts by its shape, and anything else by whether it is there."""
-    shapes = [getattr(each, "shape", each is None) for each in (*args, *kwargs.values())]
-    return [policy, registry.revision, id(layer.__dict__.get("processor")), shapes]
-
-
-@dataclass
 class Lull:
-    circumstances: list[object]
-    choice: Choice
-    calls: int
-    """In the last pass that was caught."""
-    passes: int = PASSES
+    def __init__(self, forward: Callable[..., Any], choice: Choice, calls: int) -> None:
+        self.forward = forward
+        """The layer's own, without attnsel."""
+        self.choice, self.calls = choice, calls
+        """Of the last pass that was caught."""
+        self._passes = PASSES
+        self._circumstances: list[object] | None = None
+
+    def holds(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """While the arguments keep their shapes. The first call notes them."""
+        now: list[object] = [registry.revision, id(layer.__dict__.get("processor"))]
+        for each in (*args, *kwargs.values()):
+            now.append(each is None or getattr(each, "shape", ()))
+        if self._circumstances is None:
+            self._circumstances = now
+            return False
+        self._passes -= 1
+        return self._passes >= 0 and now == self._circumstances and is_bare_sampling_call(layer)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,12 @@ from attnsel.core import torch_private
 from attnsel.core.inputs import Arguments, leading_shape
 from attnsel.dispatch.run import cast_like_autocast, result_dtype
 from attnsel.routing.kept_graph import KeptGraph, with_strides
-from attnsel.routing.route import route_of_token, run_unrouted
+from attnsel.routing.route import Route, route_of_token, run_unrouted
 
 _SCHEMA = (
     "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
-    "float? scale, bool enable_gqa, Tensor? token, str backend, bool[] needs_gradient) "
-    "-> (Tensor, Tensor)"
+    "float? scale, bool enable_gqa, Tensor? token, str backend, bool[] needs_gradient, "
+    "ScalarType? autocast=None) -> (Tensor, Tensor)"
 )
 _BACKWARD_SCHEMA = (
     "(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor output, "
@@ -32,12 +32,15 @@ _BACKWARD_SCHEMA = (
 # A graph lives as long as its ticket, a tensor that the compiler saves for the backward.
 _graphs: dict[int, KeptGraph] = {}
 _ticket_numbers = itertools.count()
+unowned_calls: Callable[[Arguments], torch.Tensor] | None = None
+"""Under `attnsel run`, it takes the compiled calls that have neither a layer nor a backend."""
 
 
-def _empty_output(arguments: Arguments, device: torch.device | str) -> torch.Tensor:
+def _empty_output(args: Sequence[Any], device: torch.device | str) -> torch.Tensor:
+    arguments, autocast = Arguments(*args[:8]), args[11] if len(args) > 11 else None
     query, key, value = arguments[:3]
     shape = [*leading_shape(arguments), query.shape[-2], value.shape[-1]]
-    dtype = result_dtype(query.dtype, key.dtype, value.dtype)
+    dtype = autocast or result_dtype(query.dtype, key.dtype, value.dtype)
     if len(shape) == query.dim() == 4 and query.stride(1) < query.stride(2):
         return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype, device=device)
     return torch.empty(shape, dtype=dtype, device=device)
@@ -53,15 +56,22 @@ def _fresh(
     return with_strides(tensor, strides)
 
 
+def _run(token: torch.Tensor | None, backend: str, arguments: Arguments) -> torch.Tensor:
+    if token is not None:
+        return route_of_token(token).run(arguments, compiled=True)
+    if backend or unowned_calls is None:
+        return run_unrouted(backend, arguments, compiled=True)
+    return unowned_calls(arguments)
+
+
 def _attend(*args: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    arguments, (token, backend, needs_gradient) = Arguments(*args[:8]), args[8:]
-    strides = _empty_output(arguments, "meta").stride()
+    arguments, (token, backend, needs_gradient, *autocast) = Arguments(*args[:8]), args[8:]
+    strides = _empty_output(args, "meta").stride()
 
     def run(*tensors: Any) -> torch.Tensor:
         call = Arguments._make((*tensors, *arguments[4:]))
-        if token is None:
-            return _fresh(run_unrouted(backend, call, compiled=True), strides, tensors)
-        return _fresh(route_of_token(token).run(call, compiled=True), strides, tensors)
+        with torch_private.autocasting(call.query.device.type, *autocast):
+            return _fresh(_run(token, backend, call), strides, tensors)
 
     ticket = torch.tensor([next(_ticket_numbers)], device="cpu")
     with torch_private.not_catching_sdpa(), torch_private.without_autocast():
@@ -76,7 +86,7 @@ def _attend(*args: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _attend_shapes(*args: Any) -> tuple[torch.Tensor, torch.Tensor]:
     ticket = torch.empty(1, dtype=torch.int64, device="cpu")
-    return _empty_output(Arguments(*args[:8]), args[0].device), ticket
+    return _empty_output(args, args[0].device), ticket
 
 
 def _backward(gradient: torch.Tensor, *args: Any) -> list[torch.Tensor]:
@@ -103,7 +113,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.T
 def _differentiate(ctx: Any, gradient: torch.Tensor, _: object) -> tuple[torch.Tensor | None, ...]:
     op = torch.ops.attnsel.attend_backward
     found = iter(op(gradient, *ctx.saved_tensors, ctx.needs_gradient))
-    return *(next(found) if needed else None for needed in ctx.needs_gradient), *[None] * 7
+    return *(next(found) if needed else None for needed in ctx.needs_gradient), *[None] * (
+        len(ctx.needs_input_grad) - 4
+    )
 
 
 def _define(name: str, schema: str, run: Any, shapes: Any, *tags: torch.Tag) -> None:
@@ -124,7 +136,7 @@ torch.library.register_autograd("attnsel::attend_randomly", _differentiate, setu
 
 
 def attend(
-    token: torch.Tensor | None,
+    route: Route | None,
     backend: str,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -135,14 +147,24 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """Run the call on the layer that `token` stands for, or else on `backend`. Traceable."""
-    dtype = autocast_dtype(query.device.type)
+    """Run the call on `route`, or else on `backend`. Traceable."""
+    dtype, late_cast = autocast_dtype(query.device.type), None
+    if dtype is not None and route is not None:
+        wide = any(x.dtype == torch.float32 for x in (query, key, value))
+        # Asked only where it matters, since each answer is compiled apart.
+        if wide and route.may_compute_in_float32:
+            dtype, late_cast = None, dtype
     tensors = [
         None if x is None else cast_like_autocast(x, dtype) for x in (query, key, value, attn_mask)
     ]
+    token = None if route is None else route.token
     needs = [x is not None and x.requires_grad and torch.is_grad_enabled() for x in tensors]
     op = torch.ops.attnsel.attend_randomly if dropout_p else torch.ops.attnsel.attend
     output: torch.Tensor = op(
-        *tensors, dropout_p, is_causal, scale, enable_gqa, token, backend, needs
+        *tensors, dropout_p, is_causal, scale, enable_gqa, token, backend, needs, late_cast
     )[0]
     return output
+
+
+def attend_unowned(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return attend(None, "", *args, **kwargs)

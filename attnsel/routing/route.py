@@ -17,14 +17,16 @@ from attnsel.core.errors import Rejection, unsupported
 from attnsel.core.inputs import Arguments
 from attnsel.core.torch_private import Region
 from attnsel.dispatch.measured.automatic import Pins
+from attnsel.dispatch.nonfinite import run_guarded
 from attnsel.dispatch.policy import BackendChoice, Policy, requested_policy
 from attnsel.dispatch.record import Record, family
-from attnsel.dispatch.run import Site, native_sdpa, run_call
+from attnsel.dispatch.run import Site, native_sdpa
 from attnsel.dispatch.select import Choice
 from attnsel.routing.lull import Lull
 from attnsel.routing.weights import float32_weights
 
 FUSED_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_UNREPORTED = Record()
 _SCOPE_MODULE = "attnsel.routing.scope"  # where a layer's routed methods are entered
 _routes: weakref.WeakValueDictionary[int, Route] = weakref.WeakValueDictionary()
 _pins: weakref.WeakKeyDictionary[object, Pins] = weakref.WeakKeyDictionary()
@@ -55,8 +57,7 @@ class Route:
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module = weakref.ref(module)
         self.name = name
-        self.policy: Policy | None = None
-        """None once removed, while a checkpoint has yet to recompute this layer."""
+        self.policy = None
         self.record = Record()
         self.expects_calls = False
         """A forward without an SDPA call is worth reporting."""
@@ -65,16 +66,29 @@ class Route:
         )
         self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
         self.is_fused = isinstance(module, FUSED_LAYERS)
-        self.lull: Lull | None = None
         self.ordinary_choice: Choice | None = None
+        self.excused = False
         self.ordinary_calls = 0
         """Calls that ran just as they would have without attnsel."""
-        self._has_run = False
+        self.has_run = False
         number = secrets.randbits(62)
         _routes[number] = self
         # Compiled code names its layer with a tensor. A constant would compile each layer anew.
         with torch.inference_mode(False):
             self.token = torch.tensor([number], device="cpu")
+
+    @property
+    def policy(self) -> Policy | None:
+        """None once removed, while a checkpoint has yet to recompute this layer."""
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Policy | None) -> None:
+        self._policy = policy
+        self.lull: Lull | None = None
+        self.may_compute_in_float32 = policy is not None and (
+            "fp32" in policy.names or policy.on_nonfinite is not None
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Route:
         module: Any = self.module()
@@ -99,7 +113,7 @@ class Route:
         policy = self.policy
         if regions[-1].replaying:
             # A forward that was not seen came before set_backend only if none has been seen.
-            policy = self._policies.get(regions[-1].marker, policy if self._has_run else None)
+            policy = self._policies.get(regions[-1].marker, policy if self.has_run else None)
             self._awaited.discard(regions[-1].marker)
         for region in regions:
             if not region.replaying and region.marker is not None:
@@ -112,8 +126,9 @@ class Route:
         regions, inside_layer = _regions_around_call()
         policy = self._policy_within(regions) if regions else self.policy
         if policy is None:
+            self.excused = True
             return native_sdpa(arguments)
-        self._has_run = True
+        self.has_run = True
         if any(not region.compiled for region in regions[:inside_layer]):
             reason = (
                 "attention is called inside a checkpointed function or an autograd.Function, "
@@ -124,8 +139,8 @@ class Route:
                 [Rejection(", ".join(policy.names), "training", reason, fix)], self.name
             )
         site = Site(self.name, self._float32_weights, id(self), compiled, _pins_of(regions))
-        output, choice = run_call(policy, arguments, site, _is_hidden_training(regions))
-        self.record.add(choice)
+        training = _is_hidden_training(regions)
+        output, choice = run_guarded(policy, arguments, site, training, self.record)
         if choice.backend == "sdpa" and policy.is_hands_off and sdpa.needs_no_help(arguments):
             self.ordinary_choice, self.ordinary_calls = choice, self.ordinary_calls + 1
         return output
@@ -147,7 +162,8 @@ def run_unrouted(
     """Run a call that belongs to no layer."""
     regions = _regions_around_call()[0]
     site = Site(compiled=compiled, pins=_pins_of(regions))
-    return run_call(requested_policy(backend), arguments, site, _is_hidden_training(regions))[0]
+    training = _is_hidden_training(regions)
+    return run_guarded(requested_policy(backend), arguments, site, training, _UNREPORTED)[0]
 
 
 def route_of_token(token: torch.Tensor) -> Route:

@@ -6,17 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import nn
+from torch.compiler import is_compiling
 
 from attnsel.core import torch_private
-from attnsel.core.torch_private import (
-    catching_sdpa,
-    is_compiling_frames,
-    may_be_in_region,
-    unchecked,
-)
+from attnsel.core.torch_private import catching_sdpa, is_compiling_frames, unchecked
 from attnsel.routing.catchers import LayerMode, SlowPath, this_thread
-from attnsel.routing.lull import Lull, circumstances
+from attnsel.routing.lull import Lull
 from attnsel.routing.route import Route
 
 
@@ -32,30 +28,26 @@ def _run_catching(route: Route, inner: Any, layer: Any, args: Any, kwargs: Any) 
         this_thread.route = outer
 
 
-def _run_forward(route: Route, inner: Any, layer: Any, args: Any, kwargs: Any) -> Any:
-    record, lull = route.record, route.lull
-    before = record.total
-    # In a checkpoint, or inside another routed layer, a call that is let go would go astray.
-    may_let_go = this_thread.route is None and not may_be_in_region()
-    if (
-        lull is not None
-        and may_let_go
-        and lull.passes
-        and lull.circumstances == circumstances(route.policy, layer, args, kwargs)
-    ):
-        result = inner(layer, *args, **kwargs)
-        lull.passes -= 1
-        if record.total == before:  # else one of its own routed methods has counted them
-            record.add(lull.choice, lull.calls)
-        return result
+def _may_lull(route: Route, layer: Any) -> bool:
+    kind = type(layer)
+    base = vars(kind).get("_attnsel_base")  # None if someone has subclassed ours
+    called_plainly = base is not None and base.__call__ is nn.Module.__call__
+    return called_plainly and not route.is_fused and not torch_private.is_catching_everywhere()
 
-    route.lull, route.ordinary_calls = None, 0
+
+def _run_forward(route: Route, inner: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    record = route.record
+    before, route.lull, route.ordinary_calls, route.excused = record.total, None, 0, False
     result = _run_catching(route, inner, layer, args, kwargs)
     calls, choice = record.total - before, route.ordinary_choice
-    if not calls and route.expects_calls and route.policy is not None:
-        route.note_bypass()
-    elif choice and 0 < calls == route.ordinary_calls and may_let_go and not route.is_fused:
-        route.lull = Lull(circumstances(route.policy, layer, args, kwargs), choice, calls)
+    if route.excused or route.policy is None:
+        return result
+    if not calls and route.expects_calls and not torch_private.function_modes():
+        route.note_bypass()  # unless a mode, such as diffusers' skip of the scores, took the call
+    elif choice and 0 < calls == route.ordinary_calls and _may_lull(route, layer):
+        lull = Lull(inner, choice, calls)
+        lull.holds(layer, args, kwargs)
+        route.lull = lull
     return result
 
 
@@ -65,23 +57,29 @@ def scoped(inner: Callable[..., Any], owner: type, name: str, has_compiled_parts
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         route = getattr(self, "_attnsel", None)
-        # There is no route when an offload hook still holds this method after a reset.
-        # __call__ matters only when a forward set on the instance may hold the original method.
-        if route is None or (is_call and "forward" not in self.__dict__):
+        if route is None:  # an offload hook may still hold this method after a reset
             return inner(self, *args, **kwargs)
         # After a graph break this frame runs eagerly, yet the frames below it are compiled.
+        compiling = is_compiling() or has_compiled_parts or is_compiling_frames()
+        if is_call and "forward" not in self.__dict__:  # one set there may hold the original
+            lull = None if compiling or this_thread.route else route.lull
+            if lull is None or not lull.holds(self, args, kwargs):
+                return inner(self, *args, **kwargs)
+            record = route.record
+            before, result = record.total, lull.forward(self, *args, **kwargs)
+            if record.total == before:  # else one of its own routed methods has counted them
+                record.add(lull.choice, lull.calls)
+            return result
         if not (
-            torch.compiler.is_compiling()
-            or has_compiled_parts
-            or is_compiling_frames()
+            compiling
             or (is_call and torch_private.is_compiled_in_place(self))
-            or torch_private.top_mode_is(LayerMode)
+            or torch_private.has_mode(LayerMode)
         ):
             return run_eagerly(route, inner, self, args, kwargs)
-        outer = unchecked(torch_private.push_mode, LayerMode(route.token))
+        outer = unchecked(torch_private.insert_mode, LayerMode(route))
         try:
             return inner(self, *args, **kwargs)
         finally:
-            unchecked(torch_private.pop_mode, outer)
+            unchecked(torch_private.remove_mode, outer)
 
     return functools.wraps(inner)(torch_private.renamed_copy(method, f"{owner.__name__}_{name}"))

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from attnsel.routing import context_parallel
 from attnsel.routing.discovery import Layer
 from attnsel.routing.route import Route
 from attnsel.routing.scope import scoped
@@ -34,6 +35,7 @@ def _subclass(base: Any, methods: tuple[str, ...], has_compiled_parts: bool) -> 
     def copy_with_route(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
         clone = memo[id(self)] = object.__new__(type(self))
         clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        context_parallel.serve(clone)
         return clone
 
     namespace = {
@@ -64,11 +66,13 @@ def routed_class(layer: Layer) -> Any:
 
 def attach(layer: Layer, routed: Any) -> Route:
     layer.module.__class__ = routed
+    context_parallel.serve(layer.module)
     route = vars(layer.module)[_ROUTE] = route_of(layer.module) or Route(layer.module, layer.name)
     return route
 
 
 def detach(module: nn.Module) -> None:
     vars(module).pop(_ROUTE, None)
+    context_parallel.release(module)
     if _BASE in vars(type(module)):  # otherwise FSDP2 has subclassed ours, which is left idle
         module.__class__ = getattr(module, _BASE)

@@ -1,0 +1,69 @@
+"""Per-layer rules: a glob over layer names, and the backend for the layers that it matches."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from attnsel.adapters import registry
+from attnsel.core.errors import UsageError, nearest
+from attnsel.dispatch.policy import BackendChoice, announce
+from attnsel.dispatch.record import family
+
+Rules = Mapping[str, BackendChoice] | None
+VARIABLE = "ATTNSEL_RULES"
+
+
+def _loosely(text: str) -> str:
+    return text.lower().replace("-", "_")
+
+
+class Rule(NamedTuple):
+    pattern: str
+    names: tuple[str, ...]
+    from_variable: bool = False
+
+    def matches(self, *spellings: str) -> bool:
+        """A layer of a pipeline has two names: with its component, and without."""
+        spell = _loosely if self.from_variable else str
+        pattern = spell(self.pattern)
+        return any(name == pattern or fnmatchcase(name, pattern) for name in map(spell, spellings))
+
+    def unmatched(self, layers: Iterable[str]) -> UsageError:
+        families = list(dict.fromkeys(map(family, layers)))
+        guess = nearest(self.pattern, families)
+        origin = f" in {VARIABLE}" if self.from_variable else ""
+        hint = f" Did you mean {guess!r}?" if guess else ""
+        return UsageError(
+            f"The rule {self.pattern!r}{origin} matches no attention layer.{hint} "
+            f"The layers are {', '.join(families[:8])}{', ...' if families[8:] else '.'}"
+        )
+
+
+@functools.cache
+def _from_variable(text: str) -> tuple[Rule, ...]:
+    rules = []
+    for part in "".join(text.replace('"', "").replace("'", "").split()).split(";"):
+        pattern, _, backend = part.rpartition("=")
+        if part and not pattern:
+            raise UsageError(
+                f"{part!r} in {VARIABLE} is not a rule. Write *.attn2=sdpa;*audio*=fp32."
+            )
+        if part:
+            rules.append(Rule(pattern, registry.parse_names(backend, f" in {VARIABLE}"), True))
+    announce(VARIABLE, ";".join(f"{r.pattern}={','.join(r.names)}" for r in rules), "rules")
+    return tuple(rules)
+
+
+def requested_rules(rules: Rules) -> tuple[Rule, ...]:
+    if not isinstance(rules, Mapping | None) or not all(isinstance(p, str) for p in rules or ()):
+        raise UsageError(f"rules is {rules!r}; pass a dict such as {{'*.attn2': 'sdpa'}}.")
+    parsed = tuple(
+        Rule(pattern, registry.parse_names(choice, f" in the rule {pattern!r}"))
+        for pattern, choice in (rules or {}).items()
+    )
+    text = os.environ.get(VARIABLE, "")
+    return parsed if registry.is_blank(text) else _from_variable(text)

@@ -1,0 +1,114 @@
+"""Routing every SDPA call of this process, for `attnsel run`."""
+
+from __future__ import annotations
+
+import sys
+import types
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnsel.core import torch_private
+from attnsel.core.errors import UsageError
+from attnsel.core.inputs import Arguments
+from attnsel.dispatch import rules
+from attnsel.dispatch.policy import BackendChoice, requested_policy, with_names
+from attnsel.dispatch.record import Record, Report
+from attnsel.routing import opaque_op
+from attnsel.routing.route import Route
+
+_NO_MODULE, _COMPILED = "(outside any module)", "(compiled code)"
+
+
+def _callers() -> Iterator[nn.Module | None]:
+    """The modules on the stack, innermost first, with None for each frame of a checkpoint."""
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame is not None:
+        source = frame.f_globals.get("__name__")
+        if source == "torch.autograd.graph":
+            return  # beyond this is whoever called backward
+        if source == "torch.utils.checkpoint":
+            yield None
+        elif frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, nn.Module):
+                yield caller
+        frame = frame.f_back
+
+
+class WholeProcess:
+    """A layer is the innermost module on the stack, and is named within the outermost."""
+
+    def __init__(self, backend: BackendChoice) -> None:
+        self._policy, self._rules = requested_policy(backend), rules.requested_rules(None)
+        self._routes: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()
+        self._checkpointed = weakref.WeakKeyDictionary[object, Route]()
+        self._records: dict[str, Record] = {}
+        self._matches: Counter[rules.Rule] = Counter()
+        self._no_module, self._compiled = nn.Module(), nn.Module()
+        self._add_route(self._no_module, _NO_MODULE)
+        self._add_route(self._compiled, _COMPILED)
+
+    def _add_route(self, module: nn.Module, name: str, *spellings: str) -> Route:
+        route = self._routes[module] = Route(module, name)
+        matching = [rule for rule in self._rules if rule.matches(name, *spellings)]
+        self._matches.update(matching)
+        route.policy = with_names(self._policy, matching[0].names) if matching else self._policy
+        route.has_run = True  # nothing in this process ran before it
+        route.record = self._records.setdefault(name, Record())
+        return route
+
+    def _route_of(self, layer: nn.Module, outer: Iterable[nn.Module | None]) -> Route:
+        layer = self._compiled if isinstance(layer, torch.fx.GraphModule) else layer
+        if layer in self._routes:
+            return self._routes[layer]
+        for root in reversed([layer, *(each for each in outer if each is not None)]):
+            path = next((name for name, each in root.named_modules() if each is layer), None)
+            if path is not None:
+                break
+        path = torch_private.plain_name(path or "")
+        return self._add_route(layer, f"{type(root).__name__}.{path}".rstrip("."), path)
+
+    def _route(self) -> Route:
+        callers = _callers()
+        first = next(callers, self._no_module)
+        if first is not None:
+            return self._route_of(first, callers)
+        # A checkpointed function, whose recompute will have no module on its stack.
+        layer = next((each for each in callers if each is not None), self._no_module)
+        route, regions = self._route_of(layer, callers), torch_private.enclosing_regions("")[0]
+        if regions and regions[0].marker is not None:
+            return self._checkpointed.setdefault(regions[0].marker, route)
+        return route
+
+    def _catch(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        route = self._route()
+        with torch_private.not_catching_sdpa():
+            return route.run(Arguments(*args, **kwargs))
+
+    def _run_compiled(self, arguments: Arguments) -> torch.Tensor:
+        if self._rules:
+            raise UsageError(
+                f"{rules.VARIABLE} cannot reach compiled code under `attnsel run`, where layers "
+                "have no names. Call attnsel.set_backend(model) in the script instead."
+            )
+        return self._routes[self._compiled].run(arguments, compiled=True)
+
+    def start(self) -> None:
+        torch.backends.mha.set_fastpath_enabled(False)  # that path never calls SDPA
+        opaque_op.unowned_calls = self._run_compiled
+        torch_private.catch_everywhere(self._catch, opaque_op.attend_unowned)
+
+    def summary(self) -> str:
+        records = {name: record for name, record in self._records.items() if record.total}
+        if not records:
+            return (
+                "No call to scaled_dot_product_attention was routed. Child processes are not: "
+                "put the launcher first, as in `torchrun -m attnsel run train.py`."
+            )
+        unmatched = (rule.unmatched(records) for rule in self._rules if not self._matches[rule])
+        return "\n".join(map(str, [Report(records), *unmatched]))
