@@ -11,6 +11,7 @@ from attnsel.core.platform import Gpu, Package, Platform
 
 if TYPE_CHECKING:
     from attnsel.adapters.registry import register_backend
+    from attnsel.diagnose.compare import compare
     from attnsel.dispatch.check import backends, check
     from attnsel.routing.functional import attention
     from attnsel.routing.install import report, reset_backend, set_backend, use_backend
@@ -27,6 +28,7 @@ __all__ = [
     "attention",
     "backends",
     "check",
+    "compare",
     "register_backend",
     "report",
     "reset_backend",
@@ -39,6 +41,7 @@ _NEEDS_TORCH = {
     "attention": "routing.functional",
     "backends": "dispatch.check",
     "check": "dispatch.check",
+    "compare": "diagnose.compare",
     "register_backend": "adapters.registry",
     "report": "routing.install",
     "reset_backend": "routing.install",

@@ -9,15 +9,13 @@ import io
 import json
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from attnsel.core.errors import AttnselError, UsageError, one_line
+from attnsel.diagnose import doctor, wheels
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="attnsel", description="Attention backends for PyTorch.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    doctor = commands.add_parser("doctor", help="show this machine and each backend's state")
-    bench = commands.add_parser("bench", help="measure each backend's time and error")
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "--shape",
         action="append",
@@ -31,14 +29,25 @@ def _parser() -> argparse.ArgumentParser:
         help="names with commas (default: all that are available, except math and fp32)",
     )
     bench.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="attnsel", description="Attention backends for PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary, add_arguments in (
+        ("doctor", "show this machine and each backend's state", doctor.add_arguments),
+        ("wheels", "print the install commands of the optional packages", wheels.add_arguments),
+        ("bench", "measure each backend's time and error", _add_bench_arguments),
+    ):
+        command = commands.add_parser(name, help=summary)
+        add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON instead of text")
     run = commands.add_parser(
         "run", help="run an unedited script with all its SDPA calls routed", allow_abbrev=False
     )
     run.add_argument("--backend", default="auto", help="a name, or names with commas")
     run.add_argument("-m", dest="is_module", action="store_true", help="the target is a module")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the script, then its arguments")
-    for command in (doctor, bench):
-        command.add_argument("--json", action="store_true", help="print JSON instead of a table")
     return parser
 
 
@@ -68,12 +77,11 @@ def _launch(options: argparse.Namespace) -> int:
     return 0
 
 
-def _run(options: argparse.Namespace) -> tuple[dict[str, object], str]:
-    if options.command == "doctor":
-        from attnsel.diagnose import doctor
-
-        result = doctor.run()
-        return result, doctor.render(result)
+def _answer(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    if options.command != "bench":
+        command = doctor if options.command == "doctor" else wheels
+        result = command.run(options)
+        return result, command.render(result)
     _require_torch()
     from attnsel.diagnose import bench
 
@@ -85,15 +93,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     if options.command == "run":
         return _launch(options)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # a path may not fit the console's code page
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path may not fit the console's code page
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with contextlib.redirect_stdout(sys.stderr):  # packages print while they load
-            result, text = _run(options)
+            result, text = _answer(options)
     except AttnselError as error:
         print(f"attnsel: {error}", file=sys.stderr)
         return 2
     print(json.dumps(result, indent=2) if options.json else text)
-    return 0
+    return 1 if result.get("unmet") else 0

@@ -90,8 +90,8 @@ def wan() -> Built:
 
 
 def chroma() -> Built:
-    """768 x 768 with two captions padded to 512, and a tenth of the blocks."""
-    model = diffusers.ChromaTransformer2DModel(num_layers=2, num_single_layers=4)
+    """768 x 768 with two captions padded to 512, and 6 of its 57 blocks."""
+    model = diffusers.ChromaTransformer2DModel(num_layers=3, num_single_layers=3)
     text = _text_mask(300, 20, padded_to=512)
     return model, {
         "hidden_states": torch.randn(2, 2304, 64),

@@ -107,3 +107,11 @@ def run_python(*arguments, paths=(), **variables):
         timeout=840,
         check=False,
     )
+
+
+def install(folder, distribution, version, files):
+    metadata = f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n"
+    files = {**files, f"{distribution.replace('-', '_')}-{version}.dist-info/METADATA": metadata}
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)

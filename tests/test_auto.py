@@ -170,7 +170,7 @@ print(attnsel.attention(*torch.ones(3, 1, 1, 2, 8)).sum().item())
 def test_a_measurement_under_way_elsewhere_is_not_taken_for_a_crash():
     with store.attempt({}, "cudnn"):
         assert list(store.folder().rglob("*.crashed"))
-        assert store.crash_marker({}, "cudnn") is None
+        assert store.earlier_crash({}, "cudnn", "cudnn") is None
     assert not [path for path in store.folder().rglob("*") if path.is_file()]
 
 

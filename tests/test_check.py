@@ -96,7 +96,7 @@ def test_limits(name, platform, call, expected):
 
 def test_flash_on_windows_points_to_what_needs_no_install():
     (missing,) = attnsel.check("flash", platform=WINDOWS)
-    assert "no official Windows wheel. Use cudnn" in missing.fix
+    assert "cudnn needs no install" in missing.fix
     broken = Package("flash-attn", "2.8.3", "ImportError: DLL load failed")
     (rejection,) = attnsel.check("flash", platform=replace(WINDOWS, packages=[broken]))
     assert "2.8.3 is installed but does not load: ImportError: DLL load failed" in rejection.reason

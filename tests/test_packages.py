@@ -1,7 +1,6 @@
 """The adapters of optional packages, without a GPU: their calls, and packages that are broken."""
 
 import ast
-import json
 import os
 import sys
 import tarfile
@@ -119,39 +118,6 @@ def test_the_call_fits_the_real_signature(package, mask, monkeypatch):
     named = [each.arg for each in real.args + real.kwonlyargs]
     assert [each[0] for each in named[: len(args)]] == ["q", "k", "v"]
     assert set(kwargs) <= set(named[3:])  # by name, since **kwargs would swallow a wrong one
-
-
-def install(folder, distribution, version, files):
-    metadata = f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n"
-    files = {**files, f"{distribution.replace('-', '_')}-{version}.dist-info/METADATA": metadata}
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
-
-def test_a_broken_package_breaks_only_its_own_backend(tmp_path):
-    failure = "print('noise')\nraise ImportError('DLL load failed while importing _fused')"
-    install(tmp_path, "sageattention", "2.2.0", {"sageattention/__init__.py": failure})
-    install(tmp_path, "xformers", "0.0.36", {"xformers/__init__.py": "", "xformers/ops.py": ""})
-    result = run_python("-m", "attnsel", "doctor", "--json", paths=[tmp_path])
-    backends = {each["name"]: each for each in json.loads(result.stdout)["backends"]}
-    states = [backends[name]["state"] for name in ("sage", "xformers", "sdpa", "flash")]
-    assert states == ["broken", "broken", "works", "works"]
-    assert "DLL load failed while importing _fused" in " ".join(backends["sage"]["details"])
-    assert "has no memory_efficient_attention" in " ".join(backends["xformers"]["details"])
-
-
-def test_flash_attn_4_alone_is_not_mistaken_for_flash_attn(tmp_path):
-    if any(Path(folder, "flash_attn", "__init__.py").exists() for folder in sys.path):
-        pytest.skip("the real flash-attn is installed")
-    install(
-        tmp_path, "flash-attn-4", "4.0.0", {"flash_attn/cute/__init__.py": "flash_attn_func = 0"}
-    )
-    result = run_python("-m", "attnsel", "doctor", "--json", paths=[tmp_path])
-    packages = json.loads(result.stdout)["platform"]["packages"]
-    assert [(p["name"], p["error"]) for p in packages if "flash" in p["name"]] == [
-        ("flash-attn-4", None)
-    ]
 
 
 def test_no_optional_package_is_imported_until_its_backend_is_asked_for(tmp_path):

@@ -70,11 +70,11 @@ def test_a_padded_chroma_with_lora_autocast_and_checkpoints(backend, extra, ever
         if extra == "fp8":
             model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
         add_adapter(model, "lora")
+        model.enable_gradient_checkpointing()
         return model, inputs
 
     expected = trained(*build(), torch.bfloat16)
     model, inputs = build()
-    model.enable_gradient_checkpointing()
     attnsel.set_backend(model, backend, mask="padding", training=True, on_nonfinite="raise")
     if extra == "compiled":
         torch._dynamo.reset()

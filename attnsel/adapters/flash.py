@@ -15,14 +15,7 @@ from attnsel.core.inputs import Inputs, Packed
 from attnsel.core.limits import Fault
 from attnsel.core.platform import Platform, package
 
-_PACKAGE = Requirement(
-    "flash-attn",
-    "flash_attn",
-    "flash_attn_func",
-    "Install a flash-attn wheel that matches this Python, torch and CUDA, or use cudnn.",
-    "flash-attn has no official Windows wheel. Use cudnn, which needs no install, or a "
-    "third-party wheel that matches this Python, torch and CUDA.",
-)
+_PACKAGE = Requirement("flash-attn", "flash_attn", "flash_attn_func")
 
 
 def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:

@@ -12,12 +12,7 @@ from attnsel.core.inputs import Inputs, Packed
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
 
-_PACKAGE = Requirement(
-    "flash-attn-3",
-    "flash_attn_interface",
-    "flash_attn_func",
-    "Install a flash-attn-3 wheel that matches this torch and CUDA, or use cudnn.",
-)
+_PACKAGE = Requirement("flash-attn-3", "flash_attn_interface", "flash_attn_func")
 _LIMITS = Limits(
     devices=("cuda",),
     min_capability=(8, 0),

@@ -14,13 +14,7 @@ from attnsel.core.inputs import Inputs
 from attnsel.core.limits import Fault, Limits
 from attnsel.core.platform import Platform, package
 
-_TRITON = Requirement(
-    "triton",
-    "triton",
-    "jit",
-    "Install the Triton that this torch asks for: reinstalling torch's CUDA build brings it.",
-    "Install the triton-windows release that matches this torch: `pip install triton-windows`.",
-)
+_TRITON = Requirement("triton", "triton", "jit")
 _OLDEST_TRITON = "3.3"
 
 

@@ -20,7 +20,8 @@ from attnsel.core.platform import Gpu, Package, Platform
 _ALSO_PUBLISHED_AS = {"triton": ("triton-windows", "pytorch-triton")}
 
 
-def _installed_version(distribution: str) -> str | None:
+@functools.cache
+def installed_version(distribution: str) -> str | None:
     for name in (distribution, *_ALSO_PUBLISHED_AS.get(distribution, ())):
         try:
             return importlib.metadata.version(name)
@@ -32,7 +33,7 @@ def _installed_version(distribution: str) -> str | None:
 @functools.cache
 def probe_package(requirement: Requirement) -> Package | None:
     """Import the package, since being installed says little about loading."""
-    name, version = requirement.distribution, _installed_version(requirement.distribution)
+    name, version = requirement.distribution, installed_version(requirement.distribution)
     if version is None and requirement.shares_module:
         return None
     try:
@@ -42,8 +43,12 @@ def probe_package(requirement: Requirement) -> Package | None:
         if version is None and f"{requirement.module}.".startswith(f"{missing}."):
             return None
         return Package(name, version or "unknown", one_line(error))
-    if not hasattr(module, requirement.attribute):
+    try:
+        getattr(module, requirement.attribute)
+    except Exception as error:  # a lazy module may say why
         error_text = f"{requirement.module} has no {requirement.attribute}."
+        if "has no attribute" not in str(error):
+            error_text = one_line(error).partition(" Install mslk")[0]
         return None if version is None else Package(name, version, error_text)
     return Package(name, version or str(getattr(module, "__version__", "unknown")))
 

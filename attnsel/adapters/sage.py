@@ -15,12 +15,7 @@ from attnsel.core.inputs import Inputs
 from attnsel.core.limits import Fault, Limits
 from attnsel.core.platform import Platform, capability, package
 
-_PACKAGE = Requirement(
-    "sageattention",
-    "sageattention",
-    "sageattn",
-    "Install SageAttention 2 for this torch and CUDA (pip's own is version 1), or use int8.",
-)
+_PACKAGE = Requirement("sageattention", "sageattention", "sageattn")
 # The extension that version 2 needs on each card; sm86 runs a Triton kernel.
 _EXTENSIONS = {
     (8, 0): "_qattn_sm80",

@@ -14,13 +14,7 @@ from attnsel.core.inputs import Inputs
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
 
-_PACKAGE = Requirement(
-    "xformers",
-    "xformers.ops",
-    "memory_efficient_attention",
-    "Install the xformers built for this torch (0.0.36 also needs mslk), or use efficient, "
-    "which is the same kernel.",
-)
+_PACKAGE = Requirement("xformers", "xformers.ops", "memory_efficient_attention")
 
 
 def _limits(platform: Platform, call: Call) -> Limits:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from attnsel.advice.causes import explain
+from attnsel.advice.installs import advice_for
 from attnsel.core.call import Call
 from attnsel.core.errors import Rejection
 from attnsel.core.limits import Fault, Limits, faults
@@ -24,8 +26,8 @@ class Requirement:
     distribution: str
     module: str
     attribute: str
-    install: str
-    install_on_windows: str | None = None
+    install: str | None = None
+    """What to do without it, for a package that `attnsel wheels` does not know."""
     shares_module: bool = False
     """Another distribution ships the same module, so importing it proves nothing."""
 
@@ -33,15 +35,19 @@ class Requirement:
         found = package(platform, self.distribution)
         return f"{self.distribution} {found.version}" if found else self.distribution
 
+    def _advice(self, platform: Platform) -> str:
+        cuda = platform.runtime if platform.accelerator != "rocm" else None
+        return self.install or advice_for(self.distribution, platform.os, platform.torch, cuda)
+
     def faults(self, platform: Platform) -> Iterator[Fault]:
         found = package(platform, self.distribution)
-        advice = self.install_on_windows if platform.os == "windows" else None
-        advice = advice or self.install
         if found is None:
-            yield "package", f"{self.distribution} is not installed.", advice
+            yield "package", f"{self.distribution} is not installed.", self._advice(platform)
         elif found.error is not None:
             reason = f"{found.name} {found.version} is installed but does not load: {found.error}"
-            yield "package", reason, f"It may be built for another torch or CUDA. {advice}"
+            reason = reason.rstrip(".") + "."
+            guess = f"It may be built for another torch or CUDA. {self._advice(platform)}"
+            yield "package", reason, explain(found.error) or guess
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import io
 import shutil
+import textwrap
 from collections.abc import Iterable, Sequence
+
+
+def _width() -> int:
+    return max(60, shutil.get_terminal_size().columns - 1)  # a full line wraps twice on Windows
+
+
+def paragraph(text: str, indent: int = 0) -> str:
+    return textwrap.fill(text, _width(), subsequent_indent=" " * indent, break_on_hyphens=False)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -20,6 +29,5 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     for row in rows:
         grid.add_row(*(Text(str(cell)) for cell in row))  # Text, so that nothing is read as markup
     text = io.StringIO()
-    width = max(60, shutil.get_terminal_size().columns)
-    Console(file=text, width=width, color_system=None, force_jupyter=False).print(grid)
+    Console(file=text, width=_width(), color_system=None, force_jupyter=False).print(grid)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

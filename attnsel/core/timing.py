@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import statistics
 import time
@@ -16,6 +17,14 @@ _T = TypeVar("_T")
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def keeping_random_state(
+    device: torch.device, enabled: bool = True
+) -> contextlib.AbstractContextManager[object]:
+    on_cpu = device.type == "cpu"
+    kind = "cuda" if on_cpu else device.type
+    return torch.random.fork_rng([] if on_cpu else [device], enabled, device_type=kind)
 
 
 def seconds_per_call(run: Callable[[], object], repeats: int, device: torch.device) -> float:

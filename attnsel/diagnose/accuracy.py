@@ -9,7 +9,7 @@ import torch
 from attnsel.adapters.probe import hardware
 from attnsel.adapters.registry import AUTOMATIC
 from attnsel.core.inputs import Arguments
-from attnsel.core.platform import capability
+from attnsel.core.platform import capability, on_device
 from attnsel.dispatch.policy import Policy
 from attnsel.dispatch.run import Site, run_call
 
@@ -33,8 +33,9 @@ def default_device() -> torch.device:
     return torch.device("cuda" if hardware().gpus else hardware().accelerator)
 
 
-def default_half() -> str:
-    return "float16" if (0, 0) < capability(hardware()) < (8, 0) else "bfloat16"
+def default_half(device: torch.device) -> str:
+    platform = on_device(hardware(), device.type, device.index)
+    return "float16" if (0, 0) < capability(platform) < (8, 0) else "bfloat16"
 
 
 def gaussian_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensors:

@@ -1,55 +1,87 @@
-"""Each backend's state on this machine, proved by running a small call."""
+"""One backend's state on this machine, proved by running a small call."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 
-from attnsel.adapters import registry
 from attnsel.adapters.probe import probe
+from attnsel.advice.causes import explain
 from attnsel.core.backend import Backend
 from attnsel.core.call import Call
-from attnsel.core.errors import UnsupportedError, one_line
-from attnsel.core.platform import Platform, each_device, package
+from attnsel.core.errors import Rejection, UnsupportedError, one_line
+from attnsel.core.platform import Platform, each_device, on_device
 from attnsel.diagnose import accuracy
 
 _RAGGED = accuracy.Shape(1, 2, 100, 64, 77)
 _TOLERANCE = {True: 0.01, False: 0.08}  # by whether the backend is exact
+State = tuple[str, list[str]]
 
 
-def _trial(backend: Backend) -> tuple[str, list[str]]:
-    dtype = getattr(torch, accuracy.default_half())
+def _with_cause(text: str, message: str) -> list[str]:
+    return [text, *filter(None, [explain(message)])]
+
+
+def _in_short(rejection: Rejection) -> str:
+    """The lines after a fix's first hold a command that is too long for a table."""
+    fix, _, command = rejection.fix.partition("\n")
+    return f"{rejection.reason} {fix}" + (
+        " `attnsel wheels` prints the command." if command else ""
+    )
+
+
+def _trial(backend: Backend, device: torch.device) -> State:
+    dtype = getattr(torch, accuracy.default_half(device))
     try:
-        tensors = accuracy.gaussian_inputs(_RAGGED, dtype, accuracy.default_device())
+        tensors = accuracy.gaussian_inputs(_RAGGED, dtype, device)
         output, kernel = accuracy.run_on(backend.name, tensors)
         error = accuracy.relative_error(output, tensors)
     except UnsupportedError as refusal:
-        return "broken", [each.reason for each in refusal.rejections]
+        return "broken", [_in_short(each) for each in refusal.rejections]
     except Exception as failure:
-        return "broken", [f"a small call raised {one_line(failure)}"]
+        return "broken", _with_cause(f"a small call raised {one_line(failure)}", str(failure))
     if not error < _TOLERANCE[backend.exact]:
-        return "broken", [f"a small call was wrong, by a relative error of {error:.2f}."]
-    return "works", [kernel]
+        reason = f"a small call was wrong, by a relative error of {error:.2f}."
+        return "broken", [f"{reason} Do not use it; reinstall its package."]
+    if kernel.startswith("sageattention 1."):
+        return "works", [kernel, "This is the slower version 1. See `attnsel wheels sage`."]
+    return "works", _with_cause(kernel, kernel)
 
 
-def _state(backend: Backend, platform: Platform) -> tuple[str, list[str]]:
-    rejections = backend.rejections(each_device(platform)[0], Call())
+def _state(backend: Backend, platform: Platform, device: torch.device) -> State:
+    platform = on_device(platform, device.type, device.index)
+    rejections = backend.rejections(platform, Call())
     if not rejections:
-        return _trial(backend)
-    found = [package(platform, each.distribution) for each in backend.requirements]
-    if any(each is not None and each.error for each in found):
-        return "broken", [str(each) for each in rejections]
+        return _trial(backend, device)
+    on_the_device = [each for each in rejections if each.subject == "device"]
+    if any(each.error for each in platform.packages):
+        return "broken", [_in_short(each) for each in rejections if each not in on_the_device]
     # Installing a package is no use on a device that cannot run it.
-    on_device = [str(each) for each in rejections if each.subject == "device"]
-    if on_device or not found:
-        return "unsupported", on_device or [str(each) for each in rejections]
-    return "missing", [str(each) for each in rejections]
-
-
-def examine() -> tuple[Platform, list[dict[str, Any]]]:
-    platform = probe(registry.all_backends())
-    return platform, [
-        dict(zip(("name", "state", "details"), (each.name, *_state(each, platform)), strict=True))
-        for each in registry.all_backends()
+    if on_the_device:
+        return "unsupported", [each.reason for each in on_the_device]
+    return "missing" if backend.requirements else "unsupported", [
+        _in_short(each) for each in rejections
     ]
+
+
+def examine(backend: Backend) -> dict[str, Any]:
+    """On one GPU of each model. It works if it works on any."""
+    platform = probe([backend])
+    models = {each.gpus: index for index, each in reversed(list(enumerate(each_device(platform))))}
+    states = {
+        gpus: _state(
+            backend, platform, torch.device("cuda", index) if gpus else accuracy.default_device()
+        )
+        for gpus, index in sorted(models.items(), key=lambda item: item[1])
+    }
+    state, details = max(states.values(), key=lambda each: each[0] == "works")
+    others = [f"On {gpus[0]}: {each[1][0]}" for gpus, each in states.items() if each[0] != state]
+    return {
+        "name": backend.name,
+        "state": state,
+        "details": details + others,
+        "exact": backend.exact,
+        "packages": [dataclasses.asdict(each) for each in platform.packages],
+    }

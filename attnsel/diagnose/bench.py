@@ -81,7 +81,7 @@ def run(shapes: Sequence[str], names: Sequence[str], dtype: str | None) -> dict[
         names = registry.parse_names(list(names))
     else:
         names = [b.name for b in backends() if b.available and b.name not in _ONLY_WHEN_NAMED]
-    dtype = dtype or accuracy.default_half()
+    dtype = dtype or accuracy.default_half(accuracy.default_device())
     with torch.inference_mode():
         rows = [row for shape in parsed for row in _measure(shape, names, getattr(torch, dtype))]
     device = machine.gpus[0].name if machine.gpus else machine.accelerator

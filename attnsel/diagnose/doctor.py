@@ -1,70 +1,185 @@
-"""`attnsel doctor`: the platform, and each backend's state with its cause."""
+"""`attnsel doctor`: the machine, each backend's state with its cause, and what to use."""
 
 from __future__ import annotations
 
-import dataclasses
-import os
+import argparse
+import contextlib
 import platform as host
 import sys
 from typing import Any
 
-from attnsel.core.errors import UsageError, one_line
+from attnsel.advice.causes import explain
+from attnsel.core.errors import UsageError
 from attnsel.core.platform import sm
-from attnsel.core.text import table
+from attnsel.core.text import paragraph, table
+from attnsel.diagnose import machine
+from attnsel.diagnose.supervisor import Worker, WorkerLostError
 
-_VARIABLES = ("ATTNSEL_BACKEND", "DIFFUSERS_ATTN_BACKEND", "TRITON_INTERPRET")
+_SECONDS_FOR_TORCH, _SECONDS_ON_A_GPU, _SECONDS_ON_A_CPU = 120.0, 90.0, 20.0
+_OWN_KERNELS = ("cudnn", "sdpa")
 
 
-def run() -> dict[str, Any]:
-    result: dict[str, Any] = {
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="exit with 1 unless this backend works; may be repeated",
+    )
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="for each backend (default: 90; CPU: 20)"
+    )
+
+
+class _Progress:
+    """Words on stderr, with no control codes, which a pipe or an old console would show."""
+
+    def __init__(self) -> None:
+        self._column = 0
+
+    def show(self, word: str) -> None:
+        if self._column + len(word) >= 78:
+            self.end()
+        sys.stderr.write(f" {word}" if self._column else word)
+        sys.stderr.flush()
+        self._column += len(word) + 1
+
+    def end(self) -> None:
+        sys.stderr.write("\n")
+        self._column = 0
+
+
+def _lost(name: str, error: WorkerLostError) -> dict[str, Any]:
+    fix = explain(str(error)) or "Reinstall its package with `attnsel wheels`, or remove it."
+    return {"name": name, "state": "broken", "details": [f"it {error}", fix], "fatal": True}
+
+
+def _examine(options: argparse.Namespace, progress: _Progress) -> tuple[dict[str, Any], list[Any]]:
+    """The worker's greeting and each backend's state. A new worker follows one that is lost."""
+    states: list[dict[str, Any]] = []
+    while True:
+        done = [each["name"] for each in states]
+        with contextlib.closing(Worker(done, options.require)) as worker:
+            try:
+                greeting = worker.receive(max(_SECONDS_FOR_TORCH, options.timeout or 0))
+            except WorkerLostError as error:
+                greeting = {"error": f"it {error}"}
+            if "platform" not in greeting:
+                return greeting, states
+            usual = _SECONDS_ON_A_GPU if greeting["platform"]["gpus"] else _SECONDS_ON_A_CPU
+            for name in greeting["names"][len(done) :]:
+                progress.show(name)
+                try:
+                    states.append(worker.receive(options.timeout or usual))
+                except WorkerLostError as error:
+                    states.append(_lost(name, error))
+                if states[-1].pop("last", True):
+                    break
+            if len(states) == len(greeting["names"]):
+                return greeting, states
+
+
+def _registered_states() -> list[dict[str, Any]]:
+    """A function that this process registered is unknown to a worker."""
+    if "attnsel.adapters.registry" not in sys.modules:
+        return []
+    from attnsel.adapters import registry
+    from attnsel.diagnose.backend_states import examine
+
+    return [examine(backend) for backend in registry.all_backends() if backend.fingerprint]
+
+
+def _recommended(states: list[dict[str, Any]]) -> dict[str, str]:
+    working = [each for each in states if each["state"] == "works"]
+    lossy = [each["name"] for each in reversed(working) if not each["exact"]]
+    training, sampling = "auto", "fast" if lossy else "auto"
+    if any(each.get("fatal") for each in states):  # auto and fast would load that package
+        exact = [name for name in _OWN_KERNELS if any(name == each["name"] for each in working)]
+        training, sampling = ",".join(exact), ",".join(lossy[:1] + exact)
+    if not working or not training:
+        return {}
+    return {
+        "training": f'attnsel.set_backend(model, "{training}", training=True)',
+        "sampling": f'attnsel.set_backend(pipe, "{sampling}")',
+    }
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    if options.timeout is not None and not 0 < options.timeout <= 86400:
+        raise UsageError(f"--timeout is {options.timeout:g}; pass a positive number of seconds.")
+    progress = _Progress()
+    progress.show("Checking torch")
+    gpus = machine.nvidia_gpus()
+    try:
+        greeting, states = _examine(options, progress)
+    finally:
+        progress.end()
+    if "usage" in greeting:
+        raise UsageError(greeting["usage"])
+
+    platform, problems = greeting.get("platform"), greeting.get("problems", [])
+    if platform is None:
+        fix = explain(greeting["error"]) if ".dll" in greeting["error"] else None
+        fix = fix or (
+            "Install torch." if "named 'torch'" in greeting["error"] else "Reinstall torch."
+        )
+        problems.append(f"torch does not load: {greeting['error'].rstrip('.')}. {fix}")
+    else:
+        states += _registered_states()
+        packages = {p["name"]: p for each in states for p in each.pop("packages", [])}
+        platform["packages"] = list(packages.values())
+        problems.append(machine.unused_gpu_problem(gpus, platform))
+    working = {each["name"] for each in states if each["state"] == "works"}
+    working |= {"auto", "fast"} if working else set()
+    return {
         "python": host.python_version(),
         "executable": sys.executable,
         "os": host.platform(),
-        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
-        "platform": None,
-        "backends": [],
-        "problems": [],
+        "nvidia_gpus": gpus,
+        "variables": machine.variables(),
+        "platform": platform,
+        "backends": states,
+        "problems": list(filter(None, [*problems, machine.diffusers_variable_problem()])),
+        "unmet": [
+            name for name in greeting.get("required", options.require) if name not in working
+        ],
+        "recommended": _recommended(states),
     }
-    try:
-        import torch  # noqa: F401
-    except Exception as error:
-        result["problems"].append(f"torch does not load: {one_line(error)}. Reinstall torch.")
-        return result
-    from attnsel.diagnose.backend_states import examine
-    from attnsel.dispatch.policy import requested_names
-
-    platform, result["backends"] = examine()
-    result["platform"] = dataclasses.asdict(platform)
-    try:
-        requested_names("auto")
-    except UsageError as error:
-        result["problems"].append(str(error))
-    return result
 
 
-def _torch_facts(platform: dict[str, Any]) -> list[tuple[str, str]]:
-    build = [platform["torch"]]
-    if platform["runtime"]:
-        build.append(
-            f"{'ROCm' if platform['accelerator'] == 'rocm' else 'CUDA'} {platform['runtime']}"
-        )
-    if platform["cudnn"]:
-        build.append("cuDNN {}.{}".format(*platform["cudnn"]))
-    gpus = [
-        (f"GPU {index}", f"{gpu['name']} ({sm(gpu['capability'])})")
-        for index, gpu in enumerate(platform["gpus"])
-    ]
-    packages = ", ".join(f"{each['name']} {each['version']}" for each in platform["packages"])
-    devices = gpus or [("Device", platform["accelerator"])]
-    return [("torch", ", ".join(build)), *devices, ("Packages", packages or "none")]
+def _facts(result: dict[str, Any]) -> list[tuple[str, str]]:
+    facts = [("Python", f"{result['python']} at {result['executable']}"), ("OS", result["os"])]
+    platform, seen = result["platform"], result["nvidia_gpus"]
+    gpus = [f"{gpu['name']}, {gpu['memory']}" for gpu in seen]
+    if platform:
+        kind = "ROCm" if platform["accelerator"] == "rocm" else "CUDA"
+        build = [
+            platform["torch"],
+            f"{kind} {platform['runtime']}" if platform["runtime"] else "no CUDA",
+        ]
+        build += ["cuDNN {}.{}".format(*platform["cudnn"])] if platform["cudnn"] else []
+        facts.append(("torch", ", ".join(build)))
+        gpus = [f"{gpu['name']} ({sm(gpu['capability'])})" for gpu in platform["gpus"]] or gpus
+    facts += [("Driver", gpu["driver"]) for gpu in seen[:1]]
+    facts += [(f"GPU {index}", gpu) for index, gpu in enumerate(gpus)]
+    if platform:
+        facts += [] if platform["gpus"] else [("Device", platform["accelerator"])]
+        packages = ", ".join(f"{each['name']} {each['version']}" for each in platform["packages"])
+        facts.append(("Packages", packages or "none"))
+    return facts + [("Variable", f"{name}={value}") for name, value in result["variables"].items()]
 
 
 def render(result: dict[str, Any]) -> str:
-    facts = [("Python", f"{result['python']} at {result['executable']}"), ("OS", result["os"])]
-    facts += _torch_facts(result["platform"]) if result["platform"] else []
-    facts += [("Variable", f"{name}={value}") for name, value in result["variables"].items()]
-    parts = ["\n".join(f"{name:9} {value}" for name, value in facts)]
+    parts = ["\n".join(paragraph(f"{name:9} {value}", indent=10) for name, value in _facts(result))]
     if result["backends"]:
         rows = ([b["name"], b["state"], "\n".join(b["details"])] for b in result["backends"])
-        parts.append(table(["Backend", "State", "Kernel or cause"], rows))
-    return "\n\n".join([*parts, *result["problems"]])
+        parts.append(table(["Backend", "State", "Kernel, or cause and fix"], rows))
+    parts += map(paragraph, result["problems"])
+    if result["unmet"]:
+        parts.append(paragraph(f"Required, but not working: {', '.join(result['unmet'])}."))
+    if result["recommended"]:
+        parts.append(
+            "\n".join(f"For {use}:  {line}" for use, line in result["recommended"].items())
+        )
+    return "\n\n".join(parts)

@@ -9,6 +9,7 @@ import torch
 
 from attnsel.adapters import registry
 from attnsel.adapters.probe import hardware, probe
+from attnsel.advice.causes import explain
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.call import Call
 from attnsel.core.errors import Rejection, one_line
@@ -52,7 +53,8 @@ def _first_fit(backends: tuple[Backend, ...], call: Call) -> Choice:
             if capturing or isinstance(error, torch.OutOfMemoryError):
                 raise  # a passing state, which must not be remembered
             reason = f"its kernel does not load: {one_line(error)}"
-            skipped.append(Rejection(backend.name, "package", reason, "Run `attnsel doctor`."))
+            fix = explain(str(error)) or "Run `attnsel doctor`."
+            skipped.append(Rejection(backend.name, "package", reason, fix))
             continue
         dense_mask = backend.limits(platform, call).dense_mask
         return Choice(backend.name, kernel, tuple(skipped), dense_mask, mask_decides)

@@ -122,7 +122,8 @@ def _root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     last_line = str(error).strip().rpartition("\n")[2]
-    return f"{type(error).__name__}: {last_line[:200]}"
+    brief = last_line if len(last_line) <= 300 else f"{last_line[:200]}...{last_line[-100:]}"
+    return f"{type(error).__name__}: {brief}"
 
 
 @functools.cache

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from attnsel.core import torch_private
 from attnsel.core.errors import UsageError, unsupported
+from attnsel.core.inputs import Arguments
 from attnsel.dispatch.check import declared_call, exact_alternatives, rejections_of
 from attnsel.dispatch.policy import (
     BackendChoice,
@@ -106,7 +108,9 @@ def _remove_route(module: nn.Module) -> None:
     route = subclass.route_of(module)
     if route is not None:
         route.policy = None
-        route.after_recompute(lambda: subclass.detach(module) if route.policy is None else None)
+        route.after_recompute(
+            lambda: None if route.policy or route.observer else subclass.detach(module)
+        )
 
 
 def set_backend(
@@ -171,6 +175,28 @@ def use_backend(
                 route.name, route.policy, route.record = before[module]
             else:
                 _remove_route(module)
+
+
+@contextlib.contextmanager
+def observing(model: object, observer: Callable[[str, Arguments, bool], None]) -> Iterator[None]:
+    """Show `observer` every call. A layer keeps its backend, or else runs on plain SDPA."""
+    layers = list(_policies(model, Policy(("auto",)), ()))
+    classes = [subclass.routed_class(layer) for layer in layers]
+    modules = targets.all_modules(targets.components(model))
+    switched = [module for module in modules if libraries.switch_to_sdpa(module)]
+    routes = [subclass.attach(*each) for each in zip(layers, classes, strict=True)]
+    outer = [route.observer for route in routes]
+    for layer, route in zip(layers, routes, strict=True):
+        route.observer, route.lull = functools.partial(observer, layer.name), None
+    try:
+        yield
+    finally:
+        for module in switched:
+            libraries.switch_back(module)
+        for layer, route, before in zip(layers, routes, outer, strict=True):
+            route.observer = before
+            if route.policy is None:
+                _remove_route(layer.module)
 
 
 def report(model: object) -> Report:

@@ -67,6 +67,8 @@ class Route:
         self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
         self.is_fused = isinstance(module, FUSED_LAYERS)
         self.ordinary_choice: Choice | None = None
+        self.observer: Callable[[Arguments, bool], None] | None = None
+        """It gets each call, and whether that is training although its tensors do not show it."""
         self.excused = False
         self.ordinary_calls = 0
         """Calls that ran just as they would have without attnsel."""
@@ -125,6 +127,9 @@ class Route:
     def run(self, arguments: Arguments, compiled: bool = False) -> torch.Tensor:
         regions, inside_layer = _regions_around_call()
         policy = self._policy_within(regions) if regions else self.policy
+        training = _is_hidden_training(regions)
+        if self.observer is not None and not (regions and regions[-1].replaying):
+            self.observer(arguments, training)
         if policy is None:
             self.excused = True
             return native_sdpa(arguments)
@@ -139,7 +144,6 @@ class Route:
                 [Rejection(", ".join(policy.names), "training", reason, fix)], self.name
             )
         site = Site(self.name, self._float32_weights, id(self), compiled, _pins_of(regions))
-        training = _is_hidden_training(regions)
         output, choice = run_guarded(policy, arguments, site, training, self.record)
         if choice.backend == "sdpa" and policy.is_hands_off and sdpa.needs_no_help(arguments):
             self.ordinary_choice, self.ordinary_calls = choice, self.ordinary_calls + 1

@@ -32,7 +32,8 @@ def _may_lull(route: Route, layer: Any) -> bool:
     kind = type(layer)
     base = vars(kind).get("_attnsel_base")  # None if someone has subclassed ours
     called_plainly = base is not None and base.__call__ is nn.Module.__call__
-    return called_plainly and not route.is_fused and not torch_private.is_catching_everywhere()
+    watched = route.observer is not None or torch_private.is_catching_everywhere()
+    return called_plainly and not route.is_fused and not watched
 
 
 def _run_forward(route: Route, inner: Any, layer: Any, args: Any, kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from attnsel.adapters import registry
-from attnsel.core import torch_private
+from attnsel.core import timing, torch_private
 from attnsel.core.call import Call
 from attnsel.core.errors import Rejection
 from attnsel.core.inputs import Inputs
@@ -56,7 +56,6 @@ def _leaving_no_trace(device: torch.device, may_draw: bool) -> Iterator[None]:
     global _racing
     if _racing:
         raise RuntimeError("it calls auto or fast, for which it is itself a candidate.")
-    on_cpu = device.type == "cpu"
     _racing = True
     try:
         with (
@@ -67,9 +66,7 @@ def _leaving_no_trace(device: torch.device, may_draw: bool) -> Iterator[None]:
             # The device's backward thread may itself be waiting for the lock.
             torch.autograd.set_multithreading_enabled(False),
             torch.cuda.device(device if device.type == "cuda" else -1),
-            torch.random.fork_rng(
-                [] if on_cpu else [device], may_draw, device_type="cuda" if on_cpu else device.type
-            ),
+            timing.keeping_random_state(device, may_draw),
         ):
             yield
     finally:

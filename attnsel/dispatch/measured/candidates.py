@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NamedTuple
 
 import torch
 
 from attnsel.adapters import registry
-from attnsel.adapters.probe import probe
+from attnsel.adapters.probe import installed_version, probe, probe_package
 from attnsel.core import torch_private
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.call import Call
@@ -16,6 +17,7 @@ from attnsel.core.inputs import Inputs
 from attnsel.core.mask_reading import Reading
 from attnsel.core.padding import Way
 from attnsel.dispatch import padded
+from attnsel.dispatch.measured import kinds, store
 from attnsel.dispatch.select import Choice, hardware_of, select
 
 # Fewer operations than this cannot repay quantising, on any GPU.
@@ -71,6 +73,19 @@ def _is_absent(backend: Backend, choice: Choice) -> bool:
     return "device" in subjects or ("package" in subjects and not probe([backend]).packages)
 
 
+def _import_packages(backend: Backend, call: Call) -> Rejection | None:
+    """A wheel for another torch may end the process as it loads, which must happen only once."""
+    for requirement in backend.requirements:
+        version = installed_version(requirement.distribution)
+        if version is not None and requirement.module not in sys.modules:
+            machine, label = kinds.machine(call), f"import {requirement.distribution} {version}"
+            if crash := store.earlier_crash(machine, label, backend.name):
+                return crash
+            with store.attempt(machine, label):
+                probe_package(requirement)
+    return None
+
+
 def candidates(
     lossy: bool, may_let_go: bool, inputs: Inputs, call: Call, reading: Reading
 ) -> tuple[list[Candidate], list[Rejection]]:
@@ -79,6 +94,9 @@ def candidates(
     skipped: list[Rejection] = []
     for backend in registry.all_backends():
         if not (backend.exact or lossy) or not _competes(backend, call, may_let_go):
+            continue
+        if crash := _import_packages(backend, call):
+            skipped.append(crash)
             continue
         choice = select((backend.name,), call)
         if choice.kernel is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -19,10 +18,11 @@ from attnsel.dispatch.measured.candidates import Candidate
 from attnsel.dispatch.measured.store import Timing
 
 _ROWS_TIMED = 2**18  # of all heads; more only repeats what a full GPU has already shown
+_CPU_ROWS_TIMED = 2**12
 _ROWS_CHECKED = 32
 _CONTENDER = 1.3  # times the best of the first timings
 _SECONDS_A_ROUND = 0.005
-_logger = logging.getLogger("attnsel")
+_SECONDS_BEYOND_NOISE = 0.1
 
 
 def dropped(candidate: Candidate, failure: BaseException) -> Rejection:
@@ -37,7 +37,9 @@ def dropped(candidate: Candidate, failure: BaseException) -> Rejection:
 def _first_heads(inputs: Inputs) -> Inputs:
     query, key, value, mask = inputs[:4]
     group = query.shape[1] // key.shape[1]
-    kv_heads = -(-_ROWS_TIMED // (len(query) * query.shape[2] * group))
+    kv_heads = -(
+        -(_CPU_ROWS_TIMED if query.is_cpu else _ROWS_TIMED) // (len(query) * query.shape[2] * group)
+    )
     heads = slice(kv_heads * group)
     inputs = inputs.with_tensors(query[:, heads], key[:, :kv_heads], value[:, :kv_heads])
     return inputs if mask is None else inputs._replace(mask=mask[:, heads])
@@ -87,15 +89,6 @@ class Race:
                 self.timings.pop(candidate, None)
                 self.dropped.append(dropped(candidate, failure))
 
-    def _has_crashed(self, candidate: Candidate) -> bool:
-        marker = store.crash_marker(self._machine, candidate.label)
-        if marker is not None:
-            reason = "an earlier process ended while it was measured."
-            fix = f"To try it again, delete {marker}."
-            self.dropped.append(Rejection(candidate.choice.backend, "trial", reason, fix))
-            _logger.warning("attnsel: skipping %s: %s %s", candidate.name, reason, fix)
-        return marker is not None
-
     def _call(self, candidate: Candidate) -> Callable[[], list[torch.Tensor]]:
         run = functools.partial(candidate.run, reading=self._reading)
         return functools.partial(trial.results, run, self._inputs, self._form.training)
@@ -115,6 +108,8 @@ class Race:
     def _retime_contenders(self) -> None:
         # A call of microseconds is within the noise of one timing.
         bar = _CONTENDER * min(each.seconds for each in self.timings.values()) + 2e-4
+        if bar > _SECONDS_BEYOND_NOISE * self._scale:
+            return
         repeats = {
             each: max(
                 1, round(_SECONDS_A_ROUND * self._scale / max(self.timings[each].seconds, 1e-5))
@@ -138,7 +133,8 @@ class Race:
         timing.wait_for(self._form.device)  # an earlier fault is not a candidate's
         timed = []
         for candidate in candidates:
-            if self._has_crashed(candidate):
+            if crash := store.earlier_crash(self._machine, candidate.label, candidate.backend.name):
+                self.dropped.append(crash)
                 continue
             with self._guarded(candidate):
                 trial.prove(candidate, self._form)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
+import logging
 import math
 import os
 import secrets
@@ -14,6 +16,8 @@ from typing import NamedTuple
 
 import filelock
 import platformdirs
+
+from attnsel.core.errors import Rejection
 
 FORMAT = 1
 VARIABLE = "ATTNSEL_CACHE_DIR"
@@ -93,7 +97,7 @@ def attempt(machine: Mapping[str, object], candidate: str) -> Iterator[None]:
                 lock.release()
 
 
-def crash_marker(machine: Mapping[str, object], candidate: str) -> Path | None:
+def _crash_marker(machine: Mapping[str, object], candidate: str) -> Path | None:
     """A marker whose lock no living process holds."""
     stem = _path(machine, candidate)
     with contextlib.suppress(OSError, NotImplementedError):
@@ -103,3 +107,16 @@ def crash_marker(machine: Mapping[str, object], candidate: str) -> Path | None:
                 if marker.exists():
                     return marker
     return None
+
+
+@functools.cache  # so that it is logged once
+def _crash_rejection(backend: str, marker: Path) -> Rejection:
+    reason = "an earlier process ended while it was measured."
+    rejection = Rejection(backend, "trial", reason, f"To try it again, delete {marker}.")
+    logging.getLogger("attnsel").warning("attnsel: skipping %s: %s", backend, rejection)
+    return rejection
+
+
+def earlier_crash(machine: Mapping[str, object], candidate: str, backend: str) -> Rejection | None:
+    marker = _crash_marker(machine, candidate)
+    return None if marker is None else _crash_rejection(backend, marker)

@@ -1,0 +1,1 @@
+"""What to install and why a package fails. Nothing here imports torch."""

@@ -1,0 +1,81 @@
+"""Running `doctor`'s worker, and telling a crash or a hang from an answer."""
+
+from __future__ import annotations
+
+import json
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import Any
+
+from attnsel.diagnose.worker import NEXT_BACKEND
+
+# The worker sees the packages that this process sees, and no others.
+_PROGRAM = (
+    "import json, sys; sys.path[:], *options = json.loads(sys.stdin.readline()); "
+    "from attnsel.diagnose.worker import main; main(*options)"
+)
+
+
+class WorkerLostError(Exception):
+    pass
+
+
+def _exit_status(code: int) -> str:
+    if -code in list(signal.Signals):
+        return signal.Signals(-code).name
+    return f"exit code {code:#x}" if code > 255 else f"exit code {code}"
+
+
+class Worker:
+    def __init__(self, done: list[str], required: list[str]) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+        assert self._process.stdin is not None
+        with self._process.stdin as request:
+            request.write(json.dumps([list(map(str, sys.path)), done, required]).encode() + b"\n")
+        self._lines: queue.Queue[bytes | None] = queue.Queue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                if line.startswith(b'{"'):  # a sitecustomize may print too
+                    self._lines.put(line)
+        self._lines.put(None)
+
+    def _last_words(self) -> str:
+        self._log.seek(0)
+        lines = (
+            self._log.read()
+            .rpartition(NEXT_BACKEND)[2]
+            .decode(errors="replace")
+            .strip()
+            .splitlines()
+        )
+        return f" Its last output: {lines[-1].strip()[:300]}" if lines else ""
+
+    def receive(self, seconds: float) -> dict[str, Any]:
+        try:
+            line = self._lines.get(timeout=seconds)
+            if line is None:
+                status = _exit_status(self._process.wait(seconds))
+                raise WorkerLostError(f"crashed the process ({status}).{self._last_words()}")
+        except (queue.Empty, subprocess.TimeoutExpired):
+            raise WorkerLostError(f"hung: it gave no answer in {seconds:g} s.") from None
+        message: dict[str, Any] = json.loads(line)
+        return message
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._log.close()
