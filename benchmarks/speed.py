@@ -47,7 +47,7 @@ def measure(name: str) -> dict[str, Any]:
     for label in peers.OURS:
         for place, mask in _paddings(shape.batch, shape.keys).items():
             calls[f"{label} {place}"] = functools.partial(functions[label], *tensors, mask)
-    times = timing.milliseconds(calls, device, rounds=24 if shape.queries < 8192 else 10)
+    times = timing.milliseconds(calls, device, rounds=16 if shape.queries < 8192 else 10)
     input_bytes = sum(tensor.nbytes for tensor in tensors)
     memory = {label: _extra_bytes(call) / input_bytes for label, call in calls.items()}
     return {"name": name, "shape": str(shape), "ms": times, "error": errors, "memory": memory}
