@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,16 @@ def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
     return torch.cuda.max_memory_allocated() - before - output.nbytes
 
 
-def measure(name: str) -> dict[str, Any]:
+def _sustained_milliseconds(calls: dict[str, Callable[[], torch.Tensor]]) -> dict[str, float]:
+    """For short calls. Each first runs long enough to settle the card's clock."""
+    times: dict[str, list[float]] = {label: [] for label in calls}
+    for label in timing.in_turns(list(calls), 6):
+        timing.seconds_per_call(calls[label], 400, torch.device("cuda"))
+        times[label].append(1e3 * timing.seconds_per_call(calls[label], 700, torch.device("cuda")))
+    return {label: statistics.median(each) for label, each in times.items()}
+
+
+def measure(name: str, sustained: bool) -> dict[str, Any]:
     shape, device = parse_shape(name), torch.device("cuda")
     tensors = accuracy.gaussian_inputs(shape, torch.bfloat16, device)
     functions = peers.candidates() | {"flash": peers.without_cudnn}
@@ -47,7 +57,10 @@ def measure(name: str) -> dict[str, Any]:
     for label in peers.OURS:
         for place, mask in _paddings(shape.batch, shape.keys).items():
             calls[f"{label} {place}"] = functools.partial(functions[label], *tensors, mask)
-    times = timing.milliseconds(calls, device, rounds=16 if shape.queries < 8192 else 10)
+    rounds = 16 if shape.queries < 8192 else 10
+    times = (
+        _sustained_milliseconds(calls) if sustained else timing.milliseconds(calls, device, rounds)
+    )
     input_bytes = sum(tensor.nbytes for tensor in tensors)
     memory = {label: _extra_bytes(call) / input_bytes for label, call in calls.items()}
     return {"name": name, "shape": str(shape), "ms": times, "error": errors, "memory": memory}
@@ -77,9 +90,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=list(SHAPES))
     parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--sustained", action="store_true", help="1,100 calls a turn, not 30 ms")
     options = parser.parse_args()
     with torch.inference_mode():
-        results = [measure(name) for name in options.shapes]
+        results = [measure(name, options.sustained) for name in options.shapes]
     print(peers.versions(), render(results), sep="\n")
     if options.json:
         options.json.write_text(json.dumps({**peers.versions(), "results": results}, indent=1))

@@ -102,6 +102,15 @@ def test_doctor_carries_on_after_a_crash_and_a_hang(tmp_path):
     assert result.stderr.split()[:3] == ["Checking", "torch", "sdpa"]
 
 
+def test_a_warning_while_a_package_loads_is_explained(tmp_path):
+    warns = 'import logging\nlogging.warning("xFormers can\'t load C++/CUDA extensions.")'
+    files = {"xformers/__init__.py": warns, "xformers/ops.py": "memory_efficient_attention = 0"}
+    install(tmp_path, "xformers", "0.0.35", files)
+    result = run_python("-m", "attnsel", "doctor", "--json", paths=[tmp_path])
+    backends = json.loads(result.stdout)["backends"]
+    assert [each["name"] for each in backends if "CUDA 12" in each["details"][-1]] == ["xformers"]
+
+
 def test_require_passes_for_what_works_and_the_last_lines_are_code(capsys):
     import attnsel
 

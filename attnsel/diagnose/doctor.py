@@ -55,6 +55,13 @@ def _lost(name: str, error: WorkerLostError) -> dict[str, Any]:
     return {"name": name, "state": "broken", "details": [f"it {error}", fix], "fatal": True}
 
 
+def _add_warning(state: dict[str, Any], output: str) -> None:
+    """A package may load only in part, and merely say so."""
+    cause = explain(output)
+    if cause is not None and not any(cause in each for each in state["details"]):
+        state["details"].append(f"It warned while loading. {cause}")
+
+
 def _examine(options: argparse.Namespace, progress: _Progress) -> tuple[dict[str, Any], list[Any]]:
     """The worker's greeting and each backend's state. A new worker follows one that is lost."""
     states: list[dict[str, Any]] = []
@@ -74,6 +81,8 @@ def _examine(options: argparse.Namespace, progress: _Progress) -> tuple[dict[str
                     states.append(worker.receive(options.timeout or usual))
                 except WorkerLostError as error:
                     states.append(_lost(name, error))
+                else:
+                    _add_warning(states[-1], worker.outputs()[len(states) - len(done)])
                 if states[-1].pop("last", True):
                     break
             if len(states) == len(greeting["names"]):

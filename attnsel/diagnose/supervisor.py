@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from pathlib import Path
 from typing import Any
 
 from attnsel.diagnose.worker import NEXT_BACKEND
@@ -32,13 +33,11 @@ def _exit_status(code: int) -> str:
 
 class Worker:
     def __init__(self, done: list[str], required: list[str]) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-        )
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name) / "output"
+        with self._log.open("ab") as log:
+            command, pipe = [sys.executable, "-c", _PROGRAM], subprocess.PIPE
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log)
         assert self._process.stdin is not None
         with self._process.stdin as request:
             request.write(json.dumps([list(map(str, sys.path)), done, required]).encode() + b"\n")
@@ -53,15 +52,14 @@ class Worker:
                     self._lines.put(line)
         self._lines.put(None)
 
+    def outputs(self) -> list[str]:
+        """What was printed while torch loaded, and then during each backend's turn."""
+        return [
+            part.decode(errors="replace") for part in self._log.read_bytes().split(NEXT_BACKEND)
+        ]
+
     def _last_words(self) -> str:
-        self._log.seek(0)
-        lines = (
-            self._log.read()
-            .rpartition(NEXT_BACKEND)[2]
-            .decode(errors="replace")
-            .strip()
-            .splitlines()
-        )
+        lines = self.outputs()[-1].strip().splitlines()
         return f" Its last output: {lines[-1].strip()[:300]}" if lines else ""
 
     def receive(self, seconds: float) -> dict[str, Any]:
@@ -78,4 +76,4 @@ class Worker:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        self._log.close()
+        self._folder.cleanup()

@@ -75,8 +75,6 @@ def variants(card: Card, head_dim: int, fp8: bool) -> list[Variant]:
         return [_hopper(card, fp8), general]
     if "GeForce" in card.name and (_HAS_HALF_SUMS_OF_FP8 or not fp8):
         return [_portable(card, dim, fp8, half_accumulator=True), general]
-    if fp8 and dim == 256:
-        return [general, _portable(card, dim, False, False)._replace(name="TEMP")]
     return [general]
 
 
