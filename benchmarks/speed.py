@@ -6,7 +6,7 @@ import argparse
 import functools
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
     return torch.cuda.max_memory_allocated() - before - output.nbytes
 
 
-def _sustained_milliseconds(calls: dict[str, Callable[[], torch.Tensor]]) -> dict[str, float]:
+def _sustained_milliseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """For short calls. Each first runs long enough to settle the card's clock."""
     times: dict[str, list[float]] = {label: [] for label in calls}
     for label in timing.in_turns(list(calls), 6):

@@ -258,3 +258,26 @@ def test_a_new_caption_length_compiles_nothing(backend, every_look_repaid):
         ]
         models.assert_close(*pairs, 0.1)
     assert counter.frame_count == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_under_auto_keeps_its_mask_as_an_input(every_look_repaid):
+    tensors = random_qkv(device="cpu")
+    masks = [(torch.arange(77) < kept)[None] for kept in (77, 20)]
+    traced = torch.jit.trace(
+        lambda *x: attnsel.attention(*x), (*tensors, masks[0]), check_trace=False
+    )
+    assert error(traced(*tensors, masks[1]), math_attention(*tensors, masks[1])) < 0.01
+
+
+@pytest.mark.parametrize("backend", ["auto", "flash"])
+def test_padding_under_torch_func(backend, every_look_repaid):
+    query, key, value = random_qkv(device="cpu")
+    mask = torch.rand(2, 1, 1, 77) < 0.7
+
+    def gradient(attention, **options):
+        return torch.func.grad(lambda k: attention(query, k, value, mask, **options).sum())(key)
+
+    for _ in range(2):
+        assert error(gradient(attnsel.attention, backend=backend), gradient(math_attention)) < 0.02
+    assert_matches_float64(backend, [query, key, value], mask, {}, training=False)

@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
 
     @property
     def grouped(self) -> bool:
-        return self.query.shape[1] != self.key.shape[1]
+        return bool(self.query.shape[1] != self.key.shape[1])  # a trace makes sizes tensors
 
     @property
     def operations(self) -> int:
@@ -183,5 +183,5 @@ def normalise(arguments: Arguments) -> tuple[Inputs, tuple[int, ...]]:
     if mask is not None and mask.dim() != 4:
         mask = _four_dims(mask, batch, mask.shape[-3])
     scale = max(query.shape[-1], 1) ** -0.5 if arguments.scale is None else arguments.scale
-    inputs = Inputs(query, key, value, mask, arguments.dropout_p, arguments.is_causal, scale)
+    inputs = Inputs(query, key, value, mask, arguments.dropout_p, arguments.is_causal, float(scale))
     return inputs, shape

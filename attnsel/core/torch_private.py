@@ -69,8 +69,10 @@ def is_watched(tensor: torch.Tensor) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int | None:
     """It rises with each change in place. None where a change could go uncounted."""
+    if not is_plain(tensor) or tensor.is_inference():
+        return None
     shared_with_numpy = tensor.is_cpu and not tensor.untyped_storage().resizable()
-    return None if tensor.is_inference() or shared_with_numpy else tensor._version
+    return None if shared_with_numpy else tensor._version
 
 
 def is_compiled(function: object) -> bool:

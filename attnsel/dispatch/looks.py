@@ -44,12 +44,13 @@ def is_repaid(inputs: Inputs, call: Call) -> bool:
 
 
 def _read(mask: torch.Tensor, lengths: tuple[int, int]) -> Reading:
+    is_kept = not torch_private.is_transforming()  # a transform's tensors die with it
     summary, form = mask_reading.summarise(mask), (mask.shape, mask.dtype, mask.device, lengths)
-    for known_form, known_summary, reading in tuple(_recent_padding):
+    for known_form, known_summary, reading in tuple(_recent_padding) if is_kept else ():
         if known_form == form and torch.equal(known_summary, summary):
             return reading
     reading = mask_reading.interpret(summary, mask, *lengths)
-    if reading.kind in ("none", "padding"):
+    if reading.kind in ("none", "padding") and is_kept:
         _recent_padding.appendleft((form, summary, reading))
     if reading.zeros_and_ones:
         warnings.warn(

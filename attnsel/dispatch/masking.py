@@ -50,7 +50,9 @@ def examine(
         has_own_way = (
             choice.kernel.key_padding or registry.backend_named(choice.backend).fingerprint
         )
-        if (has_own_way and choice.backend in policy.names) or not looks.is_repaid(inputs, call):
+        # A trace would keep what was read as a constant.
+        gains = torch_private.is_plain(mask) and looks.is_repaid(inputs, call)
+        if (has_own_way and choice.backend in policy.names) or not gains:
             return UNREAD_PADDING if by_shape else UNREAD
     return looks.look(mask, source, (inputs.query.shape[2], inputs.key.shape[2]), layer)
 

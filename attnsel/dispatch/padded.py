@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from attnsel.core import torch_private
 from attnsel.core.backend import Kernel
 from attnsel.core.inputs import Inputs, Packed
 from attnsel.core.mask_reading import Reading
@@ -40,7 +41,11 @@ def _tokens(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _kept_tokens(tensor: torch.Tensor, padding: Padding) -> torch.Tensor:
-    rows: torch.Tensor = _TakeRows.apply(_tokens(tensor).flatten(1), *padding.packing(len(tensor)))  # type: ignore[no-untyped-call]
+    rows, packing = _tokens(tensor).flatten(1), padding.packing(len(tensor))
+    if torch_private.is_transforming():  # torch.func knows only torch's own op
+        rows = rows.index_select(0, packing[0])
+    else:
+        rows = _TakeRows.apply(rows, *packing)  # type: ignore[no-untyped-call]
     return rows.view(len(rows), tensor.shape[1], tensor.shape[3])
 
 
