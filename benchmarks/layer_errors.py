@@ -49,7 +49,7 @@ def main() -> None:
         panel.set(title=name, xlabel="Attention layer", xticks=range(len(comparison.layers)))
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="Relative error against float64")
-    panels[1].legend(frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="outside right upper")
     figure.savefig(options.image, dpi=110)
 
 

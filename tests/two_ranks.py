@@ -21,6 +21,20 @@ from torch.distributed.fsdp import fully_shard
 import attnsel
 
 
+def wrapped(model, kind):
+    if kind == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for block in model.blocks:
+        fully_shard(block.attn if kind == "fsdp_layers" else block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
+
+
+def unsharded(tensors):
+    return [x.full_tensor() if hasattr(x, "full_tensor") else x for x in tensors]
+
+
 def data_parallel(kind, order):
     torch._dynamo.reset()
     model = Net()
@@ -30,18 +44,11 @@ def data_parallel(kind, order):
     if order == "compiled":
         for block in model.blocks:
             block.compile(backend="aot_eager")
-    if kind == "ddp":
-        model = nn.parallel.DistributedDataParallel(model)
-    else:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        for block in model.blocks:
-            fully_shard(block.attn if kind == "fsdp_layers" else block, mesh=mesh)
-        fully_shard(model, mesh=mesh)
+    model, plain = wrapped(model, kind), wrapped(Net(), kind)
     if order != "before":
         attnsel.set_backend(model, "x2")
     for factor in (2, 1, 3):
-        actual = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in step(model)]
-        assert_close(actual, step_with_scaled_query(Net(), factor))
+        assert_close(unsharded(step(model)), unsharded(step_with_scaled_query(plain, factor)))
         attnsel.reset_backend(model) if factor == 2 else attnsel.set_backend(model, "x3")
 
 

@@ -83,7 +83,10 @@ def interpret(summary: torch.Tensor, mask: torch.Tensor, queries: int, keys: int
     else:
         seen = summary[: batch * columns].view(batch, columns).bool()
         end = seen.numel() + batch * heads * rows
-        counts, flaws = summary[seen.numel() : end].view(batch, heads, rows), summary[end:].tolist()
+        counts, flaws = (
+            summary[seen.numel() : end].view(batch, heads, rows),
+            list(map(int, summary[end:])),
+        )
     is_bias, has_other_values = flaws or (False, True)
     if is_bias:
         return Reading("dense", None, not counts.all(), not has_other_values)

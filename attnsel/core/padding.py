@@ -24,7 +24,7 @@ class Padding:
         self._rows, self._device = rows, device
         self._packings: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         self._offsets: dict[tuple[int, ...], torch.Tensor] = {}
-        self.counts: tuple[int, ...] = tuple(self._keys.sum(1).tolist())
+        self.counts: tuple[int, ...] = tuple(map(int, self._keys.sum(1)))
         """Kept keys for each sample, or one count if all samples keep the same keys."""
         self.hides_keys = min(self.counts) < keys.shape[1]
 
@@ -35,7 +35,7 @@ class Padding:
     @cached_property
     def starts(self) -> tuple[int, ...] | None:
         """Each sample's first kept key, if none has a hole."""
-        firsts = self._keys.byte().argmax(1).tolist()
+        firsts = list(map(int, self._keys.byte().argmax(1)))
         spans = zip(self._keys, firsts, self.counts, strict=True)
         whole = all(keys[first : first + count].all() for keys, first, count in spans)
         return tuple(firsts) if whole else None
