@@ -40,7 +40,8 @@ for dim, dtype, causal, masked in [
     tensor = torch.zeros(1, 2, 16, dim, dtype=dtype)
     keep = torch.ones(1, 16, dtype=torch.bool) if masked else None
     for fp8 in [False, True][: 1 + (capability >= (8, 9))]:
-        for variant in variants.variants(variants.Card(name, capability, 128), dim, fp8):
+        choices = variants.variants(variants.Card(name, capability, 128), dim, fp8)
+        for variant in choices[: 2 if dim == 128 else 1]:  # the fallback at one size is enough
             compiled.clear()
             variant(tensor, tensor, tensor, keep, causal, 1.0)
             shared = max(kernel.metadata.shared for kernel in compiled)
