@@ -72,7 +72,8 @@ def test_gaussian_error(kernel, value_mean):
 )
 def test_lengths_with_grouped_heads(kernel, queries, keys, causal):
     batch = 3 if DEVICE == "cuda" else 1
-    tensors = random_qkv(batch, 4, queries, keys, 128, kv_heads=2)
+    kv_heads = 2 if DEVICE == "cuda" or queries == 1 else 1  # Triton's interpreter is slow
+    tensors = random_qkv(batch, 2 * kv_heads, queries, keys, 128, kv_heads=kv_heads)
     assert kernel.error(*tensors, causal=causal) < 1.1 * kernel.limit
 
 
