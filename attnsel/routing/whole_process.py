@@ -108,7 +108,9 @@ class WholeProcess:
         if not records:
             return (
                 "No call to scaled_dot_product_attention was routed. Child processes are not: "
-                "put the launcher first, as in `torchrun -m attnsel run train.py`."
+                "put the launcher first, as in `torchrun -m attnsel run train.py`. "
+                "A model that the script gave to set_backend keeps that backend and its own "
+                "report; ATTNSEL_BACKEND overrides it."
             )
         unmatched = (rule.unmatched(records) for rule in self._rules if not self._matches[rule])
         return "\n".join(map(str, [Report(records), *unmatched]))
