@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
+from attnsel.advice.target import parse_version
 from attnsel.core import torch_private
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
 from attnsel.core.call import HALF, Call
@@ -21,11 +22,8 @@ _OLDEST_TRITON = "3.3"
 def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:
     yield from _TRITON.faults(platform)
     found = package(platform, _TRITON.distribution)
-    try:
-        too_old = found is not None and Version(found.version) < Version(_OLDEST_TRITON)
-    except InvalidVersion:
-        return  # the kernel's trial will tell
-    if too_old:
+    version = None if found is None else parse_version(found.version)
+    if version is not None and version < Version(_OLDEST_TRITON):  # else its trial will tell
         reason = f"{_TRITON.source(platform)} is too old; the kernels need {_OLDEST_TRITON}."
         yield "package", reason, "Upgrade torch and Triton together."
 

@@ -6,12 +6,12 @@ import functools
 import importlib
 import importlib.metadata
 import os
-import platform as host
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
+from attnsel.advice.target import this_os
 from attnsel.core.backend import Backend, Requirement
 from attnsel.core.call import dtype_name
 from attnsel.core.errors import one_line
@@ -77,7 +77,7 @@ def hardware() -> Platform:
     elif torch.backends.mps.is_available():
         accelerator = "mps"
     return Platform(
-        os=host.system().lower(),
+        os=this_os(),
         torch=str(torch.__version__),
         accelerator=accelerator,
         runtime=torch.version.hip or torch.version.cuda,

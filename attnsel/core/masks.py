@@ -34,10 +34,14 @@ def aligned_bias(mask: torch.Tensor, query: torch.Tensor, key_length: int) -> to
     return bias.copy_(additive(mask, query.dtype)).expand(*query.shape[:3], key_length)
 
 
-def with_causal(mask: torch.Tensor | None, rows: range, key: torch.Tensor) -> torch.Tensor:
+def with_causal(
+    mask: torch.Tensor | None, rows: range | torch.Tensor, key: torch.Tensor
+) -> torch.Tensor:
     """`mask`, with the keys after each of the query `rows` hidden too."""
     keys = torch.arange(key.shape[2], device=key.device)
-    past = keys <= torch.arange(rows.start, rows.stop, device=key.device).view(1, 1, -1, 1)
+    if isinstance(rows, range):
+        rows = torch.arange(rows.start, rows.stop, device=key.device)
+    past = keys <= rows.view(1, 1, -1, 1)
     if mask is None:
         return past
     return mask & past if mask.dtype == torch.bool else torch.where(past, mask, float("-inf"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from attnsel.adapters import sdpa_math
+from attnsel.core import masks
 from attnsel.core.inputs import Inputs
 
 _ROWS = 64
@@ -23,12 +24,7 @@ def _sampled_mask(
     mask = inputs.mask
     if mask is not None:
         mask = mask.expand(*inputs.query.shape[:3], -1)[sample, heads][:, :, rows]
-    if not inputs.is_causal:
-        return mask
-    past = torch.arange(inputs.key.shape[2], device=rows.device) <= rows[:, None]
-    if mask is None:
-        return past
-    return mask & past if mask.dtype == torch.bool else torch.where(past, mask, float("-inf"))
+    return masks.with_causal(mask, rows, inputs.key) if inputs.is_causal else mask
 
 
 def reference(inputs: Inputs, rows: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import math
 import torch
 
 from attnsel.core import torch_private
+from attnsel.core.call import dtype_name
 from attnsel.core.errors import NonFiniteError, UsageError
 from attnsel.core.inputs import Arguments
 from attnsel.dispatch.policy import Policy
@@ -34,7 +35,7 @@ def _described(name: str, tensor: torch.Tensor) -> tuple[str, bool]:
     bad = int((~finite & ((tensor != -math.inf) | (name != "attn_mask"))).sum())
     lowest = float(tensor.masked_fill(~finite, math.inf).min())
     highest = float(tensor.masked_fill(~finite, -math.inf).max())
-    parts = [f"{name:9} {str(tensor.dtype).removeprefix('torch.')}"]
+    parts = [f"{name:9} {dtype_name(tensor.dtype)}"]
     parts += [f"from {lowest:.4g} to {highest:.4g}"] if lowest <= highest else []
     parts += [f"{bad} of {tensor.numel()} values NaN or infinite"] if bad else []
     return "  " + ", ".join(parts), bad > 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import types
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -48,7 +47,7 @@ class WholeProcess:
         self._routes: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()
         self._checkpointed = weakref.WeakKeyDictionary[object, Route]()
         self._records: dict[str, Record] = {}
-        self._matches: Counter[rules.Rule] = Counter()
+        self._matched: set[rules.Rule] = set()
         self._no_module, self._compiled = nn.Module(), nn.Module()
         self._add_route(self._no_module, _NO_MODULE)
         self._add_route(self._compiled, _COMPILED)
@@ -56,7 +55,7 @@ class WholeProcess:
     def _add_route(self, module: nn.Module, name: str, *spellings: str) -> Route:
         route = self._routes[module] = Route(module, name)
         matching = [rule for rule in self._rules if rule.matches(name, *spellings)]
-        self._matches.update(matching)
+        self._matched.update(matching)
         route.policy = with_names(self._policy, matching[0].names) if matching else self._policy
         route.has_run = True  # nothing in this process ran before it
         route.record = self._records.setdefault(name, Record())
@@ -112,5 +111,5 @@ class WholeProcess:
                 "A model that the script gave to set_backend keeps that backend and its own "
                 "report; ATTNSEL_BACKEND overrides it."
             )
-        unmatched = (rule.unmatched(records) for rule in self._rules if not self._matches[rule])
+        unmatched = (rule.unmatched(records) for rule in self._rules if rule not in self._matched)
         return "\n".join(map(str, [Report(records), *unmatched]))

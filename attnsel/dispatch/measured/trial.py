@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from attnsel.adapters import sdpa_math
-from attnsel.core import mask_reading, masks, timing
+from attnsel.adapters import chunks
+from attnsel.core import mask_reading, timing
 from attnsel.core.inputs import Inputs
 from attnsel.core.mask_reading import Reading
 from attnsel.dispatch.measured.candidates import Candidate
@@ -88,10 +88,7 @@ def _runner(candidate: Candidate, form: Form, inputs: Inputs) -> Callable[[], li
 
 
 def _reference(inputs: Inputs) -> torch.Tensor:
-    if inputs.is_causal:
-        mask = masks.with_causal(inputs.mask, range(inputs.query.shape[2]), inputs.key)
-        inputs = inputs._replace(mask=mask, is_causal=False)
-    return sdpa_math.run(inputs.to(torch.float64))
+    return chunks.run_rows(inputs.to(torch.float64), range(inputs.query.shape[2]))
 
 
 @functools.lru_cache(maxsize=1024)  # a failure raises, and so is tried again
