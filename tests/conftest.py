@@ -38,7 +38,24 @@ def every_look_repaid(monkeypatch):
     """Treat the tests' small calls as large ones."""
     from attnsel.dispatch import looks
 
-    monkeypatch.setattr(looks, "_least_operations", lambda device: 0)
+    monkeypatch.setattr(looks, "operations_in_a_look", lambda device: 0)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    from fake_clock import Clock
+
+    from attnsel.adapters import sdpa
+    from attnsel.core import timing
+
+    def slow_sdpa(inputs, call=sdpa._call):
+        clock.now += 0.01
+        return call(inputs)
+
+    clock = Clock()
+    monkeypatch.setattr(sdpa, "_call", slow_sdpa)
+    monkeypatch.setattr(timing, "time", clock)
+    return clock
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`auto` and `fast`. A clock that only the test's backends advance stands in for their speed."""
+"""`auto` and `fast`, on backends whose speed the test sets."""
 
 import json
 import logging
@@ -15,49 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import attnsel
 from attnsel.adapters import registry, sdpa
-from attnsel.core import timing
 from attnsel.dispatch.measured import store
 from attnsel.routing import lull
-
-
-class Clock:
-    """Backend sdpa takes 10 ms on it."""
-
-    def __init__(self):
-        self.now, self.calls = 0.0, []
-
-    def perf_counter(self):
-        return self.now
-
-    def add(
-        self, name, ms, backward=0, planning=0, function=F.scaled_dot_product_attention, **options
-    ):
-        planned = set()
-
-        def backend(query, key, value, **arguments):
-            shape = (query.shape, key.shape)
-            cost = ms(arguments["attn_mask"]) if callable(ms) else ms
-            self.now += 1e-3 * (cost + planning * (shape not in planned))
-            planned.add(shape)
-            self.calls.append((name, query.shape[2]))
-            output = function(query, key, value, **arguments)
-            if output.requires_grad:
-                output.register_hook(lambda _: setattr(self, "now", self.now + 1e-3 * backward))
-            return output
-
-        attnsel.register_backend(name, backend, **options)
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    def slow_sdpa(inputs, call=sdpa._call):
-        clock.now += 0.01
-        return call(inputs)
-
-    clock = Clock()
-    monkeypatch.setattr(sdpa, "_call", slow_sdpa)
-    monkeypatch.setattr(timing, "time", clock)
-    return clock
 
 
 def qkv(**sizes):

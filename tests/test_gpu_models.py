@@ -1,9 +1,11 @@
 """What only shows on a GPU: CUDA's autocast, backward on another thread, and CUDA graphs."""
 
+import itertools
+
 import pytest
 import torch
 from custom_models import INPUT, Layer, Net, assert_close
-from support import ScaledQuery, error, math_attention, random_qkv
+from support import ScaledQuery, error, math_attention, random_qkv, results
 from tiny_models import MODELS, run
 
 import attnsel
@@ -63,6 +65,27 @@ def test_a_measured_call_replays_in_a_cuda_graph_with_another_mask(backend, ever
     keep[0], keep[1, ..., 100:] = False, False
     graph.replay()
     assert error(output, math_attention(*tensors, keep)) < 0.01
+
+
+@pytest.mark.parametrize("backend", ["auto", "fast", "flash", "cudnn"])
+@pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
+def test_masks_that_a_busy_gpu_has_yet_to_write(backend, training):
+    tensors, keys = random_qkv(2, 24, 2100, 2100, 128), torch.arange(2100, device="cuda")
+    gradient = torch.randn_like(tensors[0]) if training else None
+    captions = [(9, 300), (20, 31), (77, 5), (100, 2), (None, 7), *[(40, 50)] * 8, (41, 50)]
+    masks = torch.stack(
+        [(keys >= 300) | (keys < n) if n else keys < 0 for c in captions for n in c]
+    )
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    torch.cuda.synchronize()
+    for stream, mask in itertools.product(streams, masks.view(-1, 2, 1, 1, 2100)):
+        with torch.cuda.stream(stream):
+            late = ~mask
+            torch.cuda._sleep(10**7)
+            late.logical_not_()
+            actual = results(attnsel.attention, tensors, late, {"backend": backend}, gradient)
+            expected = results(math_attention, tensors, mask, {"dtype": torch.float32}, gradient)
+            assert max(map(error, actual, expected)) < (0.05 if backend == "fast" else 0.01)
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])

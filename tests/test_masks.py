@@ -23,7 +23,7 @@ EXACT = [each.name for each in attnsel.backends() if each.available and each.exa
 
 
 def read(mask):
-    return looks.look(mask, None, tuple(mask.shape[2:]), None)
+    return looks.Look(mask, tuple(mask.shape[2:])).reading()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_every_way_of_running_padding_is_exact(name, hidden):
         row[..., slice(*span)] = False
     device = (DEVICE, tensors[0].device.index)
     choice = select((name,), Call(("bfloat16",) * 3, 64, "padding", True, device=device))
-    reading, gradient = looks.look(mask, None, (50, 77), None), torch.randn_like(tensors[0])
+    reading, gradient = looks.Look(mask, (50, 77)).reading(), torch.randn_like(tensors[0])
     expected = results(math_attention, tensors, mask, {"enable_gqa": True}, gradient)
 
     def run(query, key, value, _, way):

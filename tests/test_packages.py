@@ -76,7 +76,7 @@ def adapter_for(package, monkeypatch, calls):
     def run(*args, **kwargs):
         inputs, reading = normalise(Arguments(*args, **kwargs))[0], NO_MASK
         if inputs.mask is not None:
-            reading = looks.look(inputs.mask, None, (inputs.query.shape[2], 77), None)
+            reading = looks.Look(inputs.mask, (inputs.query.shape[2], 77)).reading()
         way = padded.ways(Choice(name, kernel, (), dense_mask), inputs, reading)[0]
         way = "mask" if dense_mask else way
         return padded.run_masked(kernel, way, inputs._replace(mask=None), reading)

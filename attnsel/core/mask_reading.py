@@ -1,4 +1,4 @@
-"""Classifying a 4-D mask by its values, which waits for the device."""
+"""Classifying a 4-D mask by its values."""
 
 from __future__ import annotations
 
@@ -51,9 +51,9 @@ def _float_flaws(mask: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
 
 
 def summarise(mask: torch.Tensor) -> torch.Tensor:
-    """All that `interpret` needs, as one small CPU tensor, so that there is one wait."""
+    """All that `interpret` needs, as one small tensor, so that there is one wait."""
     if mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1:
-        return mask.to("cpu", copy=True)
+        return mask
     keys, counts, flaws = [], [], []
     for chunk in _row_chunks(mask):
         kept = _kept(chunk)
@@ -63,7 +63,7 @@ def summarise(mask: torch.Tensor) -> torch.Tensor:
             flaws.append(_float_flaws(chunk, kept))
     parts = [torch.cat(keys, 1).any(1), torch.cat(counts, 2)]
     parts += [torch.stack(flaws).any(0)] if flaws else []
-    return torch.cat([part.flatten() for part in parts]).cpu()
+    return torch.cat([part.flatten() for part in parts])
 
 
 def _hides_the_future(mask: torch.Tensor) -> bool:
@@ -75,7 +75,7 @@ def _hides_the_future(mask: torch.Tensor) -> bool:
 
 
 def interpret(summary: torch.Tensor, mask: torch.Tensor, queries: int, keys: int) -> Reading:
-    """A "causal" result depends on more of the mask than its summary."""
+    """`summary` is on the CPU. A "causal" result depends on more of the mask than its summary."""
     batch, heads, rows, columns = mask.shape
     if summary.dtype == torch.bool:
         seen = summary.flatten(1)

@@ -8,6 +8,8 @@ from typing import Literal
 
 import torch
 
+from attnsel.core.transfers import upload
+
 Way = Literal["mask", "split", "pack"]
 """Give the kernel a mask, or the kept keys a sample at a time, or all of them end to end."""
 
@@ -27,10 +29,7 @@ class Padding:
         self.counts: tuple[int, ...] = tuple(map(int, self._keys.sum(1)))
         """Kept keys for each sample, or one count if all samples keep the same keys."""
         self.hides_keys = min(self.counts) < keys.shape[1]
-
-    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        with torch.inference_mode(False):  # a later call may save it for backward
-            return tensor.to(self._device, copy=True)
+        self.hides_rows = not rows.all()
 
     @cached_property
     def starts(self) -> tuple[int, ...] | None:
@@ -43,12 +42,12 @@ class Padding:
     @cached_property
     def mask(self) -> torch.Tensor | None:
         """Bool [B or 1, 1, 1, Sk]."""
-        return self._upload(self._keys[:, None, None]) if self.hides_keys else None
+        return upload(self._keys[:, None, None], self._device) if self.hides_keys else None
 
     @cached_property
     def kept_rows(self) -> torch.Tensor | None:
         """Bool [B or 1, 1, Sq or 1, 1], unless every query sees a key."""
-        return None if self._rows.all() else self._upload(self._rows[:, None, :, None])
+        return upload(self._rows[:, None, :, None], self._device) if self.hides_rows else None
 
     def packing(self, batch: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Among all B * Sk keys: the kept ones, each one's place among those, and the hidden."""
@@ -59,7 +58,8 @@ class Padding:
                 (keys.cumsum(0) - 1).clamp_min(0),
                 (~keys).nonzero()[:, 0],
             )
-            kept, places, hidden = self._upload(torch.cat(parts)).split([len(x) for x in parts])
+            joined = upload(torch.cat(parts), self._device)
+            kept, places, hidden = joined.split([len(x) for x in parts])
             self._packings[batch] = kept, places, hidden
         return self._packings[batch]
 
@@ -67,7 +67,6 @@ class Padding:
         """Where each sequence starts when they lie end to end, as varlen kernels want it."""
         if lengths not in self._offsets:
             starts = [0, *itertools.accumulate(lengths)]
-            self._offsets[lengths] = self._upload(
-                torch.tensor(starts, dtype=torch.int32, device="cpu")
-            )
+            offsets = torch.tensor(starts, dtype=torch.int32, device="cpu")
+            self._offsets[lengths] = upload(offsets, self._device)
         return self._offsets[lengths]

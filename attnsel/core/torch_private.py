@@ -75,6 +75,11 @@ def version_of(tensor: torch.Tensor) -> int | None:
     return None if shared_with_numpy else tensor._version
 
 
+def current_stream(tensor: torch.Tensor) -> int:
+    """A number for the stream that its device's ops now go to, without torch's slower wrapper."""
+    return _C._cuda_getCurrentRawStream(tensor.device.index) if tensor.is_cuda else 0
+
+
 def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 

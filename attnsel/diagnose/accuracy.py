@@ -11,7 +11,8 @@ from attnsel.adapters.registry import AUTOMATIC
 from attnsel.core.inputs import Arguments
 from attnsel.core.platform import capability, on_device
 from attnsel.dispatch.policy import Policy
-from attnsel.dispatch.run import Site, run_call
+from attnsel.dispatch.run import run_call
+from attnsel.dispatch.site import Site
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 _SAMPLED_ROWS, _SAMPLED_HEADS = 512, 4

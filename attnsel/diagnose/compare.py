@@ -19,7 +19,8 @@ from attnsel.diagnose.comparison import Comparison, LayerResult
 from attnsel.dispatch.check import backends as all_backends
 from attnsel.dispatch.nonfinite import is_finite
 from attnsel.dispatch.policy import BackendChoice, Policy
-from attnsel.dispatch.run import Site, run_call
+from attnsel.dispatch.run import run_call
+from attnsel.dispatch.site import Site
 from attnsel.routing.install import observing
 
 _SECONDS_TO_TIME = 0.02

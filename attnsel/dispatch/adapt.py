@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import bisect
+import functools
 
 import torch
 import torch.nn.functional as F
 
 from attnsel.core import masks
 from attnsel.core.backend import Kernel
+from attnsel.core.call import Call
 from attnsel.core.inputs import Inputs, is_aligned
 
 LARGEST_GRID = 65535  # fused kernels put the batch on a grid axis of this size
+
+
+@functools.cache
+def _widest(names: tuple[str, ...]) -> torch.dtype:
+    dtypes: list[torch.dtype] = [getattr(torch, name) for name in names]
+    return functools.reduce(torch.promote_types, dtypes)
+
+
+def widened(inputs: Inputs, call: Call, float32: bool = False) -> Inputs:
+    """In the widest of the call's dtypes, which are those after autocast."""
+    assert call.dtypes is not None
+    dtype = _widest(call.dtypes + ("float32",) * float32)
+    alike = dtype == inputs.query.dtype == inputs.key.dtype == inputs.value.dtype
+    return inputs if alike else inputs.to(dtype)
 
 
 def _aligned(tensor: torch.Tensor, head_dim: int) -> torch.Tensor:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 import torch
 
 from attnsel.adapters import registry
@@ -25,14 +23,8 @@ def _is_readable(mask: torch.Tensor) -> bool:
     return not capturing and not mask.is_meta and not torch_private.is_batched(mask)
 
 
-def examine(
-    policy: Policy,
-    inputs: Inputs,
-    call: Call,
-    source: torch.Tensor | None,
-    layer: Hashable | None,
-) -> Reading:
-    """`source` and `layer` are as for `looks.look`."""
+def without_a_look(policy: Policy, inputs: Inputs, call: Call) -> Reading | None:
+    """None if the mask's values are needed, or worth having."""
     mask = inputs.mask
     assert mask is not None
     if not mask.numel():
@@ -54,7 +46,7 @@ def examine(
         gains = torch_private.is_plain(mask) and looks.is_repaid(inputs, call)
         if (has_own_way and choice.backend in policy.names) or not gains:
             return UNREAD_PADDING if by_shape else UNREAD
-    return looks.look(mask, source, (inputs.query.shape[2], inputs.key.shape[2]), layer)
+    return None
 
 
 def broken_promise(policy: Policy, reading: Reading, mask: torch.Tensor) -> Rejection | None:

@@ -12,8 +12,9 @@ from attnsel.core.errors import NonFiniteError, UsageError
 from attnsel.core.inputs import Arguments
 from attnsel.dispatch.policy import Policy
 from attnsel.dispatch.record import Record
-from attnsel.dispatch.run import Site, run_call
+from attnsel.dispatch.run import run_call
 from attnsel.dispatch.select import Choice
+from attnsel.dispatch.site import Site
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

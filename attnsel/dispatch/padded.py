@@ -26,8 +26,6 @@ class _TakeRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, *packing: torch.Tensor) -> torch.Tensor:
         kept, ctx.places, ctx.hidden = packing
-        if kept.is_cuda:  # it is shared between calls, which may be on other streams
-            kept.record_stream(torch.cuda.current_stream(kept.device))
         return rows.index_select(0, kept)
 
     @staticmethod

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -17,29 +15,16 @@ from attnsel.core.call import Call, dtype_name
 from attnsel.core.errors import Rejection, UnsupportedError, unsupported
 from attnsel.core.inputs import Arguments, Inputs, normalise
 from attnsel.core.mask_reading import NO_MASK, UNREAD_PADDING, Reading
-from attnsel.dispatch import looks, masking, padded, shortcuts
+from attnsel.dispatch import head_start, looks, masking, padded, shortcuts
+from attnsel.dispatch.adapt import widened
 from attnsel.dispatch.measured import automatic
 from attnsel.dispatch.measured.automatic import Outcome
 from attnsel.dispatch.policy import Policy
 from attnsel.dispatch.select import Choice, alternatives, select
+from attnsel.dispatch.site import Site
 
 _LONG = 2048
 _name = functools.cache(dtype_name)
-
-
-class Site(NamedTuple):
-    """Where a call comes from."""
-
-    name: str = "this call"
-    float32_weights: Callable[[], list[str]] = list
-    layer: Hashable | None = None
-    compiled: bool = False
-    """Compiled code reuses a tensor's memory without counting that as a change."""
-    pins: automatic.Pins | None = None
-
-    @property
-    def is_eager_layer(self) -> bool:
-        return self.layer is not None and not self.compiled
 
 
 def cast_like_autocast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
@@ -104,12 +89,6 @@ def _run_natively(policy: Policy, arguments: Arguments, site: Site) -> tuple[tor
     return native_sdpa(arguments), select(("sdpa",), Call())
 
 
-def _widened(inputs: Inputs, dtypes: list[torch.dtype]) -> Inputs:
-    dtype = functools.reduce(torch.promote_types, dtypes)
-    alike = dtype == inputs.query.dtype == inputs.key.dtype == inputs.value.dtype
-    return inputs if alike else inputs.to(dtype)
-
-
 def _may_measure(inputs: Inputs) -> bool:
     return (
         inputs.operations > 0
@@ -121,22 +100,15 @@ def _may_measure(inputs: Inputs) -> bool:
 
 
 def _run_chosen(
-    policy: Policy,
-    inputs: Inputs,
-    dtypes: list[torch.dtype],
-    call: Call,
-    reading: Reading,
-    site: Site,
+    policy: Policy, inputs: Inputs, call: Call, reading: Reading, site: Site
 ) -> Outcome:
     notes, final = None, True
     if policy.measure and _may_measure(inputs):
         place = min(policy.names.index(n) for n in AUTOMATIC if n in policy.names)
         named = select(policy.names[:place], call)
         if named.kernel is None:
-            name, widened = policy.names[place], _widened(inputs, dtypes)
-            result = automatic.run(
-                name, site.is_eager_layer, widened, call, reading, named.skipped, site.pins
-            )
+            name = policy.names[place]
+            result = automatic.run(name, widened(inputs, call), call, reading, named.skipped, site)
             if isinstance(result, Outcome):
                 return result
             notes, final = result, result is not None
@@ -147,9 +119,30 @@ def _run_chosen(
         raise _refusal(choice, call, site)
     ways = padded.ways(choice, inputs, reading)
     cheap = len(ways) > 1 and "mask" in ways and not looks.is_repaid(inputs, call)
-    inputs = _widened(inputs, dtypes + [torch.float32] * choice.kernel.float32)
+    inputs = widened(inputs, call, choice.kernel.float32)
     output = padded.run_masked(choice.kernel, "mask" if cheap else ways[0], inputs, reading)
     return Outcome(output, notes.reported(choice) if notes else choice, final)
+
+
+def _run_with_mask(
+    policy: Policy, inputs: Inputs, call: Call, source: torch.Tensor | None, site: Site
+) -> Outcome:
+    """`source` is the caller's own mask."""
+    mask = inputs.mask
+    assert mask is not None
+
+    def run(reading: Reading) -> Outcome:
+        if rejection := masking.broken_promise(policy, reading, mask):
+            raise unsupported([rejection], site.name)
+        return _run_chosen(policy, *masking.simplify(inputs, call, reading), site)
+
+    if (reading := masking.without_a_look(policy, inputs, call)) is not None:
+        outcome = run(reading)
+        goes_as_it_is = reading is UNREAD_PADDING and mask.shape[3] > 1
+        return outcome._replace(final=outcome.final and goes_as_it_is)
+    lengths = (inputs.query.shape[2], inputs.key.shape[2])
+    look = looks.Look(mask, lengths, None if site.compiled else source, site.layer)
+    return head_start.run_with(look, run, policy, inputs, call, site)._replace(final=False)
 
 
 def run_call(
@@ -160,7 +153,7 @@ def run_call(
         return _run_natively(policy, arguments, site)
     signature = (
         None
-        if site.pins
+        if site.pins and site.pins.candidates
         else shortcuts.signature(policy, arguments, (training, site.is_eager_layer))
     )
     if (shortcut := shortcuts.known.get(signature)) is not None:
@@ -169,23 +162,19 @@ def run_call(
     inputs, shape = normalise(arguments)
     autocast = autocast_dtype(inputs.query.device.type)
     dtypes = [autocast if autocast and x.dtype != torch.float64 else x.dtype for x in inputs[:3]]
-    call, reading = _describe(inputs, dtypes, autocast is not None, training), NO_MASK
+    call = _describe(inputs, dtypes, autocast is not None, training)
     if inputs.mask is not None:
         idle = inputs.mask.requires_grad and not torch.is_grad_enabled()
         mask = masks.compact(inputs.mask.detach() if idle else inputs.mask)
-        mask = cast_like_autocast(mask, autocast)
-        inputs = inputs._replace(mask=mask)
-        source = None if site.compiled else arguments.attn_mask
-        reading = masking.examine(policy, inputs, call, source, site.layer)
-        if rejection := masking.broken_promise(policy, reading, mask):
-            raise unsupported([rejection], site.name)
-        signature = signature if reading is UNREAD_PADDING else None
-        inputs, call, reading = masking.simplify(inputs, call, reading)
+        inputs = inputs._replace(mask=cast_like_autocast(mask, autocast))
 
     with torch_private.without_autocast() if autocast else contextlib.nullcontext():
-        output, choice, final = _run_chosen(policy, inputs, dtypes, call, reading, site)
-    output = output.to(result_dtype(*dtypes))
-    if signature is not None and final and choice.kernel is not None:
+        if inputs.mask is None:
+            outcome = _run_chosen(policy, inputs, call, NO_MASK, site)
+        else:
+            outcome = _run_with_mask(policy, inputs, call, arguments.attn_mask, site)
+    output, choice = outcome.output.to(result_dtype(*dtypes)), outcome.choice
+    if signature is not None and outcome.final and choice.kernel is not None:
         uncast = {x.dtype for x in inputs[:3]} == {output.dtype} and not choice.kernel.float32
         if uncast:
             shortcuts.remember(signature, choice, arguments, inputs, autocast is not None)

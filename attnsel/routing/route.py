@@ -16,12 +16,12 @@ from attnsel.core import torch_private
 from attnsel.core.errors import Rejection, unsupported
 from attnsel.core.inputs import Arguments
 from attnsel.core.torch_private import Region
-from attnsel.dispatch.measured.automatic import Pins
 from attnsel.dispatch.nonfinite import run_guarded
 from attnsel.dispatch.policy import BackendChoice, Policy, requested_policy
 from attnsel.dispatch.record import Record, family
-from attnsel.dispatch.run import Site, native_sdpa
+from attnsel.dispatch.run import native_sdpa
 from attnsel.dispatch.select import Choice
+from attnsel.dispatch.site import Pins, Site
 from attnsel.routing.lull import Lull
 from attnsel.routing.weights import float32_weights
 
@@ -47,7 +47,7 @@ def _pins_of(regions: list[Region]) -> Pins | None:
     markers = [region.marker for region in regions if region.marker is not None]
     if not markers:
         return None
-    pins = _pins.setdefault(markers[-1], {})
+    pins = _pins.setdefault(markers[-1], Pins())
     for marker in markers[:-1]:
         _pins[marker] = pins
     return pins

@@ -22,9 +22,7 @@ from attnsel.dispatch.measured import kinds, race, store, trial
 from attnsel.dispatch.measured.candidates import Candidate, allows_lossy, candidates
 from attnsel.dispatch.measured.ranking import Ranking
 from attnsel.dispatch.select import Choice
-
-Pins = dict[Hashable, Candidate]
-"""A checkpoint's choices that were not final, which its recompute must repeat."""
+from attnsel.dispatch.site import Site
 
 _SECONDS_WORTH_A_LINE = 1.0
 _logger = logging.getLogger("attnsel")
@@ -38,6 +36,8 @@ class Outcome(NamedTuple):
     choice: Choice
     final: bool
     """Every later call like this one gets the same choice."""
+    kept_mask: bool = False
+    """Its padding was read, and running with a mask was still the fastest way."""
 
 
 def _form(inputs: Inputs, call: Call, reading: Reading) -> trial.Form:
@@ -127,17 +127,17 @@ def _run_first_that_works(
 
 def run(
     name: str,
-    in_layer: bool,
     inputs: Inputs,
     call: Call,
     reading: Reading,
     skipped: tuple[Rejection, ...],
-    pins: Pins | None,
+    site: Site,
 ) -> Outcome | Ranking | None:
     """Without an `Outcome`, the fixed order is to run, and a `Ranking` has notes for its report."""
     lossy = allows_lossy(name, inputs)
     kind = kinds.kind_of(inputs, call, reading)
-    may_let_go = in_layer and kind.mask == "none" and not (call.training or is_repaid(inputs, call))
+    is_small_sampling = not (call.training or is_repaid(inputs, call))
+    may_let_go = site.is_eager_layer and kind.mask == "none" and is_small_sampling
     key = (lossy, may_let_go, kind, call, skipped, registry.revision, torch_private.sdpa_switches())
     ranking = _rankings.get(key)
     if ranking is None:
@@ -149,12 +149,15 @@ def run(
     if ranking.fastest is None:
         return ranking
 
+    pins = {} if site.pins is None else site.pins.candidates
     pin = (key, inputs.query.shape, inputs.key.shape, reading.padding and reading.padding.counts)
     order = ranking.in_order(inputs, reading)
-    order = [pins[pin]] if pins and pin in pins else order
+    order = [pins[pin]] if pin in pins else order
     output, candidate = _run_first_that_works(ranking, order, inputs, reading)
     ranking.note_run(candidate, inputs, reading)
     final = candidate == ranking.fastest
-    if pins is not None and not final:
+    if not final:
         pins[pin] = candidate
-    return Outcome(output, ranking.reported(candidate.choice), final)
+    hides_keys = reading.padding is not None and reading.padding.hides_keys
+    kept_mask = hides_keys and candidate.way == "mask"
+    return Outcome(output, ranking.reported(candidate.choice), final, kept_mask)

@@ -80,7 +80,7 @@ def _runner(candidate: Candidate, form: Form, inputs: Inputs) -> Callable[[], li
     moved = (None if x is None else x.to(form.device) for x in inputs[:4])
     inputs, reading = Inputs._make((*moved, *inputs[4:])), Reading("dense")
     if inputs.mask is not None and form.mask == "padding":
-        summary = mask_reading.summarise(inputs.mask)
+        summary = mask_reading.summarise(inputs.mask).cpu()
         reading = mask_reading.interpret(summary, inputs.mask, inputs.query.shape[2], _KEYS)
         inputs = inputs._replace(mask=None)
     run = functools.partial(candidate.run, reading=reading)
