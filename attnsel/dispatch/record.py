@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,11 +12,11 @@ from attnsel.core.text import table
 from attnsel.dispatch.select import Choice
 
 
-@dataclass
+@dataclass(slots=True)
 class Record:
     """One layer's calls."""
 
-    choices: Counter[Choice] = field(default_factory=Counter)
+    choices: defaultdict[Choice, int] = field(default_factory=lambda: defaultdict(int))
     total: int = 0
     bypasses: int = 0
     """Forward passes that made no SDPA call."""

@@ -2,36 +2,39 @@
 
 Catching a call costs tens of microseconds, which a model that is bound by the host feels. A lull
 that outlasts its reason costs only speed: the layer then runs as it does without attnsel.
+
+Most of what is left is cache misses, so a lull keeps little of its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from attnsel.adapters import registry
-from attnsel.core.torch_private import is_bare_sampling_call
 from attnsel.dispatch.select import Choice
 
 PASSES = 50
 
 
-class Lull:
-    def __init__(self, forward: Callable[..., Any], choice: Choice, calls: int) -> None:
-        self.forward = forward
-        """The layer's own, without attnsel."""
-        self.choice, self.calls = choice, calls
-        """Of the last pass that was caught."""
-        self._passes = PASSES
-        self._circumstances: list[object] | None = None
+def circumstances(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, ...]:
+    """A lull lasts while these stay the same."""
+    found: tuple[object, ...] = (registry.revision, type(layer.__dict__.get("processor")))
+    for each in (*args, *kwargs.values()):
+        found += (None if each is None else getattr(each, "shape", ()),)
+    return found
 
-    def holds(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """While the arguments keep their shapes. The first call notes them."""
-        now: list[object] = [registry.revision, id(layer.__dict__.get("processor"))]
-        for each in (*args, *kwargs.values()):
-            now.append(each is None or getattr(each, "shape", ()))
-        if self._circumstances is None:
-            self._circumstances = now
-            return False
-        self._passes -= 1
-        return self._passes >= 0 and now == self._circumstances and is_bare_sampling_call(layer)
+
+@functools.lru_cache(maxsize=256)
+def _shared(value: tuple[object, ...]) -> tuple[object, ...]:
+    return value
+
+
+class Lull:
+    __slots__ = ("calls", "choice", "circumstances", "passes")
+
+    def __init__(self, circumstances: tuple[object, ...], choice: Choice, calls: int) -> None:
+        """As they were in the last pass that was caught."""
+        self.circumstances = _shared(circumstances)
+        self.choice, self.calls = choice, calls
+        self.passes = PASSES

@@ -10,9 +10,14 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from attnsel.core import torch_private
-from attnsel.core.torch_private import catching_sdpa, is_compiling_frames, unchecked
+from attnsel.core.torch_private import (
+    catching_sdpa,
+    is_bare_sampling_call,
+    is_compiling_frames,
+    unchecked,
+)
 from attnsel.routing.catchers import LayerMode, SlowPath, this_thread
-from attnsel.routing.lull import Lull
+from attnsel.routing.lull import Lull, circumstances
 from attnsel.routing.route import Route
 
 
@@ -46,15 +51,14 @@ def _run_forward(route: Route, inner: Any, layer: Any, args: Any, kwargs: Any) -
     if not calls and route.expects_calls and not torch_private.function_modes():
         route.note_bypass()  # unless a mode, such as diffusers' skip of the scores, took the call
     elif choice and 0 < calls == route.ordinary_calls and _may_lull(route, layer):
-        lull = Lull(inner, choice, calls)
-        lull.holds(layer, args, kwargs)
-        route.lull = lull
+        route.lull = Lull(circumstances(layer, args, kwargs), choice, calls)
     return result
 
 
 def scoped(inner: Callable[..., Any], owner: type, name: str, has_compiled_parts: bool) -> Any:
     """`inner`, a method of `owner`, with its SDPA calls sent to the instance's route."""
     is_call, run_eagerly = name == "__call__", _run_forward if name == "forward" else _run_catching
+    forward = owner.forward  # type: ignore[attr-defined]
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         route = getattr(self, "_attnsel", None)
@@ -64,10 +68,16 @@ def scoped(inner: Callable[..., Any], owner: type, name: str, has_compiled_parts
         compiling = is_compiling() or has_compiled_parts or is_compiling_frames()
         if is_call and "forward" not in self.__dict__:  # one set there may hold the original
             lull = None if compiling or this_thread.route else route.lull
-            if lull is None or not lull.holds(self, args, kwargs):
+            if not (
+                lull
+                and lull.passes
+                and is_bare_sampling_call(self)
+                and lull.circumstances == circumstances(self, args, kwargs)
+            ):
                 return inner(self, *args, **kwargs)
+            lull.passes -= 1
             record = route.record
-            before, result = record.total, lull.forward(self, *args, **kwargs)
+            before, result = record.total, forward(self, *args, **kwargs)
             if record.total == before:  # else one of its own routed methods has counted them
                 record.add(lull.choice, lull.calls)
             return result
