@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 
 from attnsel.adapters import chunks
 from attnsel.core import masks, torch_private
-from attnsel.core.backend import Backend, Kernel
+from attnsel.core.backend import Backend, Kernel, multiples_of_8
 from attnsel.core.call import Call
+from attnsel.core.fitting import run_fitted
 from attnsel.core.inputs import Arguments, Inputs, is_aligned
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
@@ -41,20 +41,16 @@ def needs_no_help(arguments: Arguments) -> bool:
     return query.is_cpu or all(map(is_aligned, arguments[:3]))
 
 
-def _regular(inputs: Inputs) -> Inputs:
-    """With equal heads and head dims, in aligned memory, as every fused kernel wants them."""
-    heads = inputs.query.shape[1]
-    head_dim = -(-max(inputs.query.shape[3], inputs.value.shape[3]) // 8) * 8
+def _call_or_chunk(inputs: Inputs) -> torch.Tensor:
+    return chunks.run(inputs) if _falls_to_math(inputs) else _call(inputs)
 
-    def fitted(x: torch.Tensor) -> torch.Tensor:
-        x = x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
-        return (x if x.shape[3] == head_dim else F.pad(x, (0, head_dim - x.shape[3]))).contiguous()
 
-    return inputs.with_tensors(*map(fitted, inputs[:3]))
+# Equal heads and head dims, in aligned memory, as every fused kernel wants them.
+_REGULAR = Kernel(_call_or_chunk, "torch", multiples_of_8(2**31), grouped_kv=False)
 
 
 def run(inputs: Inputs) -> torch.Tensor:
-    query, key, value, mask = inputs[:4]
+    query, key, _, mask = inputs[:4]
     if mask is not None and mask.dtype != torch.bool:
         # The GPU kernels read a bias only in the query's dtype.
         wide = query.is_cpu and mask.dtype == torch.float32 and query.element_size() == 2
@@ -64,12 +60,8 @@ def run(inputs: Inputs) -> torch.Tensor:
         copies = (x.clone(memory_format=torch.contiguous_format) for x in inputs[:3])
         inputs = inputs.with_tensors(*copies)
     batch, heads, queries, _ = query.shape
-    if batch * heads * queries * key.shape[2] <= chunks.SCORES_AT_ONCE or not _falls_to_math(
-        inputs
-    ):
-        return _call(inputs)
-    regular = _regular(inputs)
-    return chunks.run(inputs) if _falls_to_math(regular) else _call(regular)[..., : value.shape[3]]
+    is_large = batch * heads * queries * key.shape[2] > chunks.SCORES_AT_ONCE
+    return run_fitted(_REGULAR, inputs) if is_large and _falls_to_math(inputs) else _call(inputs)
 
 
 def _load(platform: Platform, call: Call) -> Kernel:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 
 import torch
-import torch.nn.functional as F
 
 from attnsel.core import masks
 from attnsel.core.backend import Kernel
 from attnsel.core.call import Call
-from attnsel.core.inputs import Inputs, is_aligned
+from attnsel.core.fitting import run_fitted
+from attnsel.core.inputs import Inputs
 
 LARGEST_GRID = 65535  # fused kernels put the batch on a grid axis of this size
 
@@ -30,38 +29,15 @@ def widened(inputs: Inputs, call: Call, float32: bool = False) -> Inputs:
     return inputs if alike else inputs.to(dtype)
 
 
-def _aligned(tensor: torch.Tensor, head_dim: int) -> torch.Tensor:
-    if tensor.shape[3] != head_dim:
-        tensor = F.pad(tensor, (0, head_dim - tensor.shape[3]))
-    if is_aligned(tensor) and 0 not in tensor.stride():
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _run_fitted(kernel: Kernel, inputs: Inputs) -> torch.Tensor:
-    query, key, value = inputs[:3]
-    if inputs.grouped and not kernel.grouped_kv:
-        groups = query.shape[1] // key.shape[1]
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    if not kernel.head_dims:
-        return kernel.run(inputs.with_tensors(query, key, value))
-    value_dim = value.shape[3]
-    head_dim = kernel.head_dims[
-        bisect.bisect_left(kernel.head_dims, max(query.shape[3], value_dim))
-    ]
-    output = kernel.run(inputs.with_tensors(*(_aligned(x, head_dim) for x in (query, key, value))))
-    return output if head_dim == value_dim else output[..., :value_dim]
-
-
 def _run_square_causal(kernel: Kernel, inputs: Inputs) -> torch.Tensor:
     """Top-left causal: the keys past the last query are unseen, and later queries see all."""
     query, key, value = inputs[:3]
     side = min(query.shape[2], key.shape[2])
     square = inputs.with_tensors(query[:, :, :side], key[:, :, :side], value[:, :, :side])
-    output = _run_fitted(kernel, square)
+    output = run_fitted(kernel, square)
     if query.shape[2] == side:
         return output
-    rest = _run_fitted(kernel, inputs._replace(query=query[:, :, side:], is_causal=False))
+    rest = run_fitted(kernel, inputs._replace(query=query[:, :, side:], is_causal=False))
     return torch.cat([output, rest], 2)
 
 
@@ -88,16 +64,16 @@ def run_adapted(kernel: Kernel, inputs: Inputs, empty_rows: bool = True) -> torc
         inputs = inputs._replace(query=query * sign, scale=-inputs.scale or 1.0)
     if mask is None:
         uneven = inputs.is_causal and query.shape[2] != key.shape[2] and not kernel.uneven_causal
-        return (_run_square_causal if uneven else _run_fitted)(kernel, inputs)
+        return (_run_square_causal if uneven else run_fitted)(kernel, inputs)
     if inputs.is_causal:
         mask = masks.with_causal(mask, range(query.shape[2]), key)
         inputs, empty_rows = inputs._replace(mask=mask, is_causal=False), True
     if kernel.zeroes_empty_rows:
-        return _run_fitted(kernel, inputs)
+        return run_fitted(kernel, inputs)
     if mask.requires_grad and not inputs.query.requires_grad:
         # Otherwise torch's efficient kernel does not save what its backward needs.
         inputs = inputs._replace(query=inputs.query.detach().requires_grad_())
     mask, empty = masks.open_empty_rows(mask) if empty_rows else (mask, None)
     mask = mask.expand(-1, -1, -1, key.shape[2]).contiguous()  # cuDNN crashes on other rows
-    output = _run_fitted(kernel, inputs._replace(mask=mask))
+    output = run_fitted(kernel, inputs._replace(mask=mask))
     return output if empty is None else torch.where(empty, 0.0, output)
