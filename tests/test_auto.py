@@ -157,6 +157,32 @@ def test_planning_is_paid_only_where_it_is_earned_back(
     assert 1e3 * (clock.now - start) / len(lengths) / layers <= most_ms + 1e-6
 
 
+@pytest.mark.parametrize("layers", [4, 10, 16])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_captions_that_never_return_buy_no_plan_that_a_step_cannot_repay(
+    clock, every_look_repaid, layers, checkpointed
+):
+    """The longest caption of each batch fills it, as a collator that pads to the longest has it."""
+    clock.add("planner", lambda mask: 1 if mask is None else 5, planning=40)
+    model = nn.ModuleList(Layer() for _ in range(layers))
+    attnsel.set_backend(model, "auto")
+    query, key, value = qkv(keys=100)
+    for length in range(99, 89, -1):
+        clock.calls.clear()
+        mask = (torch.arange(100) < torch.tensor([[100], [length]]))[:, None, None]
+        x, start = query.detach().requires_grad_(), clock.now
+        for layer in model:
+            arguments = (x, key, value, mask)
+            x = (
+                checkpoint(layer, *arguments, use_reentrant=False)
+                if checkpointed
+                else layer(*arguments)
+            )
+        if length < 98:
+            assert 1e3 * (clock.now - start) <= min(5 * layers, 40 + 2 * layers) + 1e-6
+        x.sum().backward()
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_recompute_repeats_a_choice_that_has_since_changed(clock, reentrant):
     clock.add("planner", 1, planning=40)

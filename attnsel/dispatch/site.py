@@ -26,6 +26,7 @@ class Site(NamedTuple):
     compiled: bool = False
     """Compiled code reuses a tensor's memory without counting that as a change."""
     pins: Pins | None = None
+    recomputing: bool = False
 
     @property
     def is_eager_layer(self) -> bool:

@@ -42,6 +42,10 @@ def _is_hidden_training(regions: list[Region]) -> bool:
     return any(region.reentrant for region in regions)
 
 
+def _is_recompute(regions: list[Region]) -> bool:
+    return bool(regions) and regions[-1].replaying
+
+
 def _pins_of(regions: list[Region]) -> Pins | None:
     """Shared by a checkpoint, its recompute, and the checkpoints inside either."""
     markers = [region.marker for region in regions if region.marker is not None]
@@ -113,7 +117,7 @@ class Route:
     def _policy_within(self, regions: list[Region]) -> Policy | None:
         """The policy of the forward that is being recomputed, else the current one."""
         policy = self.policy
-        if regions[-1].replaying:
+        if _is_recompute(regions):
             # A forward that was not seen came before set_backend only if none has been seen.
             policy = self._policies.get(regions[-1].marker, policy if self.has_run else None)
             self._awaited.discard(regions[-1].marker)
@@ -128,7 +132,7 @@ class Route:
         regions, inside_layer = _regions_around_call()
         policy = self._policy_within(regions) if regions else self.policy
         training = _is_hidden_training(regions)
-        if self.observer is not None and not (regions and regions[-1].replaying):
+        if self.observer is not None and not _is_recompute(regions):
             self.observer(arguments, training)
         if policy is None:
             self.excused = True
@@ -143,7 +147,8 @@ class Route:
             raise unsupported(
                 [Rejection(", ".join(policy.names), "training", reason, fix)], self.name
             )
-        site = Site(self.name, self._float32_weights, id(self), compiled, _pins_of(regions))
+        pins, recomputing = _pins_of(regions), _is_recompute(regions)
+        site = Site(self.name, self._float32_weights, id(self), compiled, pins, recomputing)
         output, choice = run_guarded(policy, arguments, site, training, self.record)
         if choice.backend == "sdpa" and policy.is_hands_off and sdpa.needs_no_help(arguments):
             self.ordinary_choice, self.ordinary_calls = choice, self.ordinary_calls + 1
@@ -165,7 +170,7 @@ def run_unrouted(
 ) -> torch.Tensor:
     """Run a call that belongs to no layer."""
     regions = _regions_around_call()[0]
-    site = Site(compiled=compiled, pins=_pins_of(regions))
+    site = Site(compiled=compiled, pins=_pins_of(regions), recomputing=_is_recompute(regions))
     training = _is_hidden_training(regions)
     return run_guarded(requested_policy(backend), arguments, site, training, _UNREPORTED)[0]
 

@@ -151,8 +151,9 @@ def run(
 
     pins = {} if site.pins is None else site.pins.candidates
     pin = (key, inputs.query.shape, inputs.key.shape, reading.padding and reading.padding.counts)
-    order = ranking.in_order(inputs, reading)
-    order = [pins[pin]] if pin in pins else order
+    if not site.recomputing:  # a timing holds the backward, so a step counts once
+        ranking.count(inputs, reading)
+    order = [pins[pin]] if pin in pins else ranking.in_order(inputs, reading)
     output, candidate = _run_first_that_works(ranking, order, inputs, reading)
     ranking.note_run(candidate, inputs, reading)
     final = candidate == ranking.fastest

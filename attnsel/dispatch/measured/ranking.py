@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
@@ -21,19 +22,19 @@ class Usage:
     """How often each shape has come. A call split by sample has several."""
 
     def __init__(self, first_guess: float) -> None:
-        self.calls: Counter[Hashable] = Counter()
-        self.total = 0
-        self._first_guess = first_guess
+        self._calls: Counter[Hashable] = Counter()
+        self._typical = first_guess
 
-    def expected_calls(self, shape: Hashable) -> float:
-        """As many more as it has had, or as the other shapes had on average."""
-        own, others = self.calls[shape], len(self.calls) - 1
-        return max(own, (self.total - own) / others if others else self._first_guess)
+    def calls_to_come(self, shape: Hashable) -> float:
+        """What a typical shape would have left. One that outlives that may last as long again."""
+        own = self._calls[shape]
+        return self._typical - own + 1 if own <= self._typical else own
 
-    def add(self, shapes: Iterable[Hashable]) -> None:
-        for shape in shapes:
-            self.calls[shape] += 1
-            self.total += 1
+    def add(self, shapes: set[Hashable]) -> None:
+        if self._calls and not self._calls.keys() >= shapes:
+            # Not the mean: the longest caption of a batch may have one length in every call.
+            self._typical = statistics.median_low(self._calls.values())
+        self._calls.update(shapes)
 
 
 def _shapes(inputs: Inputs, reading: Reading, whole: bool) -> set[Hashable]:
@@ -82,13 +83,15 @@ class Ranking:
         whole = candidate.way == "mask"
         for shape in _shapes(inputs, reading, whole) if planning else ():
             if (candidate, shape) not in self._planned:
-                seconds += planning / self._usage[whole].expected_calls(shape)
+                seconds += planning / self._usage[whole].calls_to_come(shape)
         return seconds
 
-    def in_order(self, inputs: Inputs, reading: Reading) -> list[Candidate]:
-        """Count this call, and give the cheapest candidate for it first."""
+    def count(self, inputs: Inputs, reading: Reading) -> None:
         for whole, usage in self._usage.items():
             usage.add(_shapes(inputs, reading, whole))
+
+    def in_order(self, inputs: Inputs, reading: Reading) -> list[Candidate]:
+        """The cheapest candidate for this call first."""
         return sorted(self._timings, key=lambda each: self._cost(each, inputs, reading))
 
     def note_run(self, candidate: Candidate, inputs: Inputs, reading: Reading) -> None:
