@@ -11,7 +11,7 @@ import torch
 Built = tuple[Any, dict[str, Any]]
 
 
-def _text_mask(*lengths: int, padded_to: int) -> torch.Tensor:
+def text_mask(*lengths: int, padded_to: int) -> torch.Tensor:
     return torch.arange(padded_to) < torch.tensor(lengths)[:, None]
 
 
@@ -58,7 +58,7 @@ def qwen_image() -> Built:
     return diffusers.QwenImageTransformer2DModel(), {
         "hidden_states": torch.randn(2, 4096, 64),
         "encoder_hidden_states": torch.randn(2, 300, 3584),
-        "encoder_hidden_states_mask": _text_mask(300, 20, padded_to=300),
+        "encoder_hidden_states_mask": text_mask(300, 20, padded_to=300),
         "timestep": torch.tensor([0.5, 0.5]),
         "img_shapes": [[(1, 64, 64)]] * 2,
     }
@@ -69,7 +69,7 @@ def hunyuan_video() -> Built:
     return diffusers.HunyuanVideoTransformer3DModel(num_layers=5, num_single_layers=10), {
         "hidden_states": torch.randn(1, 16, 21, 60, 104),
         "encoder_hidden_states": torch.randn(1, 256, 4096),
-        "encoder_attention_mask": _text_mask(56, padded_to=256),
+        "encoder_attention_mask": text_mask(56, padded_to=256),
         "pooled_projections": torch.randn(1, 768),
         "timestep": torch.tensor([500.0]),
         "guidance": torch.tensor([6000.0]),
@@ -92,7 +92,7 @@ def wan() -> Built:
 def chroma() -> Built:
     """768 x 768 with two captions padded to 512, and 6 of its 57 blocks."""
     model = diffusers.ChromaTransformer2DModel(num_layers=3, num_single_layers=3)
-    text = _text_mask(300, 20, padded_to=512)
+    text = text_mask(300, 20, padded_to=512)
     return model, {
         "hidden_states": torch.randn(2, 2304, 64),
         "encoder_hidden_states": torch.randn(2, 512, 4096),

@@ -1,0 +1,53 @@
+"""Checkpointed training steps of Qwen-Image whose captions change, with attnsel and without."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import gc
+
+import models
+import peers
+import torch
+
+import attnsel
+from attnsel.core import timing
+from attnsel.core.text import table
+
+LONGEST = 300
+SCHEDULES = {
+    "a new length in each step": list(range(30, 270, 30)),
+    "two lengths in turn": [45, 75] * 8,
+}
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    model, inputs = models.build(models.qwen_image)
+    model.requires_grad_(False).enable_gradient_checkpointing()
+    model.img_in.requires_grad_()  # as with a LoRA, the gradient passes through every block
+
+    def step(mask: torch.Tensor) -> None:
+        output = model(**inputs | {"encoder_hidden_states_mask": mask}, return_dict=False)[0]
+        output.float().square().mean().backward()
+
+    def seconds(length: int, routed: bool) -> float:
+        mask = models.text_mask(LONGEST, length, padded_to=LONGEST).to(model.device)
+        with attnsel.use_backend(model, "auto") if routed else contextlib.nullcontext():
+            gc.collect()  # or the garbage of a switch is collected in some later step
+            return timing.seconds_per_call(functools.partial(step, mask), 1, model.device)
+
+    for routed in (False, True):  # measuring
+        seconds(20, routed)
+    rows = []
+    for title, lengths in SCHEDULES.items():
+        times = [(seconds(length, False), seconds(length, True)) for length in lengths]
+        plain, auto = (1e3 * sum(each) / len(lengths) for each in zip(*times, strict=True))
+        each_step = " ".join(f"{a / b:.2f}" for a, b in times)
+        rows.append([title, f"{plain:.0f}", f"{plain / auto:.3f}", each_step])
+    print(peers.versions(), table(["Captions", "Plain, ms", "auto", "Each step"], rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
