@@ -67,8 +67,8 @@ def new_captions(layers: int, steps: int = 200) -> dict[str, float]:
             for _ in range(layers):
                 _call(function, tensors, mask)
 
-    for function in CONTENDERS.values():
-        run(function, masks[-1:])
+    for function in CONTENDERS.values():  # measuring, and the one plan that serves every mask
+        run(function, masks[-2:])
     total = dict.fromkeys(CONTENDERS, 0.0)
     for start in range(0, steps, 20):
         for name, function in CONTENDERS.items():

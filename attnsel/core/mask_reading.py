@@ -79,15 +79,12 @@ def interpret(summary: torch.Tensor, mask: torch.Tensor, queries: int, keys: int
     batch, heads, rows, columns = mask.shape
     if summary.dtype == torch.bool:
         seen = summary.flatten(1)
-        counts, flaws = seen.sum(1).view(batch, 1, 1), []
-    else:
-        seen = summary[: batch * columns].view(batch, columns).bool()
-        end = seen.numel() + batch * heads * rows
-        counts, flaws = (
-            summary[seen.numel() : end].view(batch, heads, rows),
-            list(map(int, summary[end:])),
-        )
-    is_bias, has_other_values = flaws or (False, True)
+        padding = Padding(seen.expand(-1, keys), seen.any(1, keepdim=True), mask.device)
+        return Reading("padding", padding) if padding.hides_keys or padding.hides_rows else NO_MASK
+    seen = summary[: batch * columns].view(batch, columns).bool()
+    end = seen.numel() + batch * heads * rows
+    counts = summary[seen.numel() : end].view(batch, heads, rows)
+    is_bias, has_other_values = list(map(int, summary[end:])) or (False, True)
     if is_bias:
         return Reading("dense", None, not counts.all(), not has_other_values)
     if (counts == columns).all():

@@ -19,17 +19,18 @@ class Padding:
 
     def __init__(self, keys: torch.Tensor, rows: torch.Tensor, device: torch.device) -> None:
         """`keys` [B or 1, Sk] and `rows` [B or 1, Sq or 1] are bool CPU tensors of what is kept."""
-        keys = keys.clone()
-        # No kernel is given an empty set of keys. Such a sample's rows are all zeroed anyway.
-        keys[:, 0] |= ~keys.any(1)
-        self._keys = keys[:1] if (keys == keys[:1]).all() else keys
+        self.hides_rows = not rows.all()
+        if self.hides_rows:
+            # No kernel is given an empty set of keys. Such a sample's rows are all zeroed anyway.
+            keys = keys.clone()
+            keys[:, 0] |= ~keys.any(1)
+        self._keys = keys[:1] if torch.equal(keys[1:], keys[:-1]) else keys
         self._rows, self._device = rows, device
         self._packings: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         self._offsets: dict[tuple[int, ...], torch.Tensor] = {}
         self.counts: tuple[int, ...] = tuple(map(int, self._keys.sum(1)))
         """Kept keys for each sample, or one count if all samples keep the same keys."""
         self.hides_keys = min(self.counts) < keys.shape[1]
-        self.hides_rows = not rows.all()
 
     @cached_property
     def starts(self) -> tuple[int, ...] | None:
