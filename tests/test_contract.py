@@ -4,7 +4,15 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import DEVICE, LOSSY_ERROR, assert_matches_float64, error, math_attention, random_qkv
+from support import (
+    DEVICE,
+    LOSSY_ERROR,
+    assert_matches_float64,
+    error,
+    math_attention,
+    random_qkv,
+    results,
+)
 
 import attnsel
 
@@ -136,6 +144,27 @@ def test_auto_is_right(case, training, every_look_repaid):
 def test_the_backends_that_need_no_package_are_under_test():
     expected = {"sdpa", "math", "fp32", "flash"} | ({"efficient"} if DEVICE == "cuda" else set())
     assert expected <= set(AVAILABLE)
+
+
+@pytest.mark.parametrize("name", [*EXACT, "auto"])
+@pytest.mark.parametrize("masked", [False, True], ids=["unmasked", "padded"])
+def test_one_shape_with_gradients_in_many_layouts_and_plain_sdpa_beside_it(name, masked):
+    tensors, mask = random_qkv(heads=3), padding(END, MIDDLE).to(DEVICE) if masked else None
+    dense = torch.randn_like(tensors[0])
+    wider = torch.cat([dense.transpose(1, 2)] * 2, 2).transpose(1, 2)
+    layouts = [
+        dense,
+        dense.contiguous(),
+        wider[:, :3],
+        misaligned(dense),
+        dense[:1].expand_as(dense),
+    ]
+    plain = (torch.nn.functional.scaled_dot_product_attention, {}, dense.contiguous())
+    ours = [(attnsel.attention, {"backend": name}, gradient) for gradient in layouts]
+    for function, options, gradient in [plain, *ours, plain]:
+        actual = results(function, tensors, mask, options, gradient)
+        expected = results(math_attention, tensors, mask, {}, gradient)
+        assert max(map(error, actual, expected)) < 0.012
 
 
 @pytest.mark.parametrize("name", EXACT)

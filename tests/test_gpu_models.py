@@ -67,6 +67,17 @@ def test_a_measured_call_replays_in_a_cuda_graph_with_another_mask(backend, ever
     assert error(output, math_attention(*tensors, keep)) < 0.01
 
 
+@pytest.mark.skipif(bool(attnsel.check("cudnn", training=True)), reason="needs cuDNN")
+@pytest.mark.parametrize("sixteenths", [1, 2, 3, 8, 15])
+def test_cudnn_drops_the_same_weights_with_gradients_as_without(sixteenths):
+    tensors, outputs = random_qkv(), []
+    for gradient in (None, torch.randn_like(tensors[0])):
+        torch.manual_seed(0)
+        options = {"backend": "cudnn", "dropout_p": sixteenths / 16}
+        outputs.append(results(attnsel.attention, tensors, None, options, gradient)[0])
+    assert error(*outputs) < 0.002
+
+
 @pytest.mark.parametrize("backend", ["auto", "fast", "flash", "cudnn"])
 @pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
 def test_masks_that_a_busy_gpu_has_yet_to_write(backend, training):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
+from attnsel.adapters import cudnn_plans
 from attnsel.core import masks, torch_private
 from attnsel.core.backend import Backend, Kernel, multiples_of_8
 from attnsel.core.call import HALF, Call
@@ -17,7 +18,7 @@ from attnsel.core.platform import Platform, capability
 _HIDDEN = -65504.0  # what torch gives cuDNN, some versions of which turn -inf into NaN
 
 
-def _run(inputs: Inputs) -> torch.Tensor:
+def _call(inputs: Inputs) -> torch.Tensor:
     query, key, value, mask, dropout_p, is_causal, scale = inputs
     bias = None if mask is None else masks.additive(mask, query.dtype, _HIDDEN)
     if key.shape[2] == 1:  # cuDNN needs two keys, so add a hidden one
@@ -29,6 +30,10 @@ def _run(inputs: Inputs) -> torch.Tensor:
         query, key, value, bias, inputs.needs_gradient, dropout_p, is_causal, scale=scale
     )[0]
     return output
+
+
+def _run(inputs: Inputs) -> torch.Tensor:
+    return cudnn_plans.run_apart(_call, inputs)
 
 
 def _limits(platform: Platform, call: Call) -> Limits:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from attnsel.adapters import chunks
+from attnsel.adapters import chunks, cudnn_plans
 from attnsel.core import masks, torch_private
 from attnsel.core.backend import Backend, Kernel, multiples_of_8
 from attnsel.core.call import Call
@@ -14,11 +14,18 @@ from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
 
 
-def _call(inputs: Inputs) -> torch.Tensor:
+def _sdpa(inputs: Inputs) -> torch.Tensor:
     output: torch.Tensor = torch_private.SDPA(
         *inputs[:6], scale=inputs.scale, enable_gqa=inputs.grouped
     )
     return output
+
+
+def _call(inputs: Inputs) -> torch.Tensor:
+    trains = inputs.query.is_cuda and inputs.needs_gradient and torch_private.is_plain(inputs.query)
+    if trains and torch_private.sdpa_uses_cudnn(*inputs[:6], enable_gqa=inputs.grouped):
+        return cudnn_plans.run_apart(_sdpa, inputs)
+    return _sdpa(inputs)
 
 
 def _falls_to_math(inputs: Inputs) -> bool:

@@ -39,6 +39,10 @@ def sdpa_uses_math(*arguments: Any, **options: Any) -> bool:
     return torch._fused_sdp_choice(*arguments, **options) == 0
 
 
+def sdpa_uses_cudnn(*arguments: Any, **options: Any) -> bool:
+    return torch._fused_sdp_choice(*arguments, **options) == 3
+
+
 def sdpa_switches() -> tuple[bool, bool, bool]:
     """Whether the user leaves flash, efficient and cuDNN on, without torch's slower wrappers."""
     return (
