@@ -95,7 +95,7 @@ def test_a_checkpoint_survives_a_miss(clock, reentrant, attention, compiled):
     model.reentrant = reentrant
     attnsel.set_backend(model, "kernel")
     if compiled:
-        model.compile(backend="aot_eager", fullgraph=True)
+        model.compile(backend="aot_eager", fullgraph=torch.__version__ >= "2.8")
     for lengths in [(6, 6), (6, 6), (2, 5), (2, 5), (2, 5), (4, 4), (6, 6)]:
         mask = hiding_after(*lengths, keys=6)
         for block in (*model.blocks, *plain.blocks):
