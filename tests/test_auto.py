@@ -2,6 +2,7 @@
 
 import json
 import logging
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import custom_models as models
@@ -329,6 +330,19 @@ def test_a_layer_left_to_torch_is_still_counted_and_is_caught_again(monkeypatch)
     assert (attnsel.report(model).calls, len(caught)) == ({"sdpa": passes}, 2)
     model(INPUT[:1])
     assert len(caught) == 3
+
+
+@torch.no_grad()
+def test_a_layer_left_to_torch_may_take_any_argument():
+    class TakesGrid(models.Direct):
+        def forward(self, x, grid):
+            return super().forward(x)
+
+    layer, grid = TakesGrid(), types.SimpleNamespace(shape=[2, 3])
+    expected = layer(INPUT, grid)
+    attnsel.set_backend(layer, "auto")
+    assert all(torch.equal(layer(INPUT, grid), expected) for _ in range(3))
+    assert attnsel.report(layer).calls == {"sdpa": 3}
 
 
 @pytest.mark.usefixtures("marked_backends")

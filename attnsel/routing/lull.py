@@ -8,13 +8,14 @@ Most of what is left is cache misses, so a lull keeps little of its own.
 
 from __future__ import annotations
 
-import functools
+from collections import deque
 from typing import Any
 
 from attnsel.adapters import registry
 from attnsel.dispatch.select import Choice
 
 PASSES = 50
+_recent: deque[tuple[object, ...]] = deque(maxlen=16)
 
 
 def circumstances(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, ...]:
@@ -25,9 +26,12 @@ def circumstances(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return found
 
 
-@functools.lru_cache(maxsize=256)
 def _shared(value: tuple[object, ...]) -> tuple[object, ...]:
-    return value
+    """Found by equality, since an argument's shape need not be hashable."""
+    known = next((each for each in tuple(_recent) if each == value), None)
+    if known is None:
+        _recent.appendleft(value)
+    return known or value
 
 
 class Lull:

@@ -70,7 +70,7 @@ def scoped(inner: Callable[..., Any], owner: type, name: str, has_compiled_parts
             lull = None if compiling or this_thread.route else route.lull
             if not (
                 lull
-                and lull.passes
+                and lull.passes > 0
                 and is_bare_sampling_call(self)
                 and lull.circumstances == circumstances(self, args, kwargs)
             ):
