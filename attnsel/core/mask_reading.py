@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from attnsel.core import masks
 from attnsel.core.padding import Padding
 
 # Models hide a key by adding -10000, which bfloat16 rounds to -9984.
@@ -52,7 +53,7 @@ def _float_flaws(mask: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
 
 def summarise(mask: torch.Tensor) -> torch.Tensor:
     """All that `interpret` needs, as one small tensor, so that there is one wait."""
-    if mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1:
+    if masks.is_padding_by_shape(mask):
         return mask
     keys, counts, flaws = [], [], []
     for chunk in _row_chunks(mask):
