@@ -60,10 +60,9 @@ def assert_matches_float64(name, tensors, mask, options, training):
     dtype, before = tensors[0].dtype, [x.clone() for x in (*tensors, *[mask] * (mask is not None))]
     shape = math_attention(*tensors, mask, **options).shape
     gradient = torch.randn(shape, device=DEVICE).to(dtype) if training else None
-    actual = results(attnsel.attention, tensors, mask, {**options, "backend": name}, gradient)
-    interpreted = name == "int8_fp8" and DEVICE == "cpu"  # slow, and int8 takes the same path
-    again = {**options, "backend": name}
-    repeated = actual if interpreted else results(attnsel.attention, tensors, mask, again, gradient)
+    routed = {**options, "backend": name}
+    actual = results(attnsel.attention, tensors, mask, routed, gradient)
+    repeated = results(attnsel.attention, tensors, mask, routed, gradient)
     expected = results(math_attention, [x.double() for x in tensors], mask, options, gradient)
 
     assert actual[0].dtype == dtype
