@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from attnsel.adapters.registry import register_backend
     from attnsel.diagnose.compare import compare
     from attnsel.dispatch.check import backends, check
+    from attnsel.routing.api import report, reset_backend, set_backend, use_backend
     from attnsel.routing.functional import attention
-    from attnsel.routing.install import report, reset_backend, set_backend, use_backend
 
 __all__ = [
     "AttnselError",
@@ -43,10 +43,10 @@ _NEEDS_TORCH = {
     "check": "dispatch.check",
     "compare": "diagnose.compare",
     "register_backend": "adapters.registry",
-    "report": "routing.install",
-    "reset_backend": "routing.install",
-    "set_backend": "routing.install",
-    "use_backend": "routing.install",
+    "report": "routing.api",
+    "reset_backend": "routing.api",
+    "set_backend": "routing.api",
+    "use_backend": "routing.api",
 }
 
 

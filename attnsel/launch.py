@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from attnsel.core.errors import UsageError
-from attnsel.routing.whole_process import WholeProcess
+from attnsel.routing.process import WholeProcess
 
 
 def _print_report(routing: WholeProcess) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import attnsel
-from attnsel.core import timing
+from attnsel.autotune import timing
 from attnsel.core.text import table
 from attnsel.diagnose.accuracy import Shape, Tensors, gaussian_inputs
 

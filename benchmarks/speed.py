@@ -15,7 +15,7 @@ import torch
 
 import attnsel
 from attnsel.adapters.registry import AUTOMATIC
-from attnsel.core import timing
+from attnsel.autotune import timing
 from attnsel.core.text import table
 from attnsel.diagnose import accuracy
 from attnsel.diagnose.bench import SHAPES, parse_shape

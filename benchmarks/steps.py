@@ -12,7 +12,7 @@ import peers
 import torch
 
 import attnsel
-from attnsel.core import timing
+from attnsel.autotune import timing
 from attnsel.core.text import table
 
 PLAIN = "plain diffusers"

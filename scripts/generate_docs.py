@@ -15,8 +15,8 @@ from attnsel.adapters import registry
 from attnsel.advice import catalogue, installs, matching
 from attnsel.advice.target import OS_NAMES, Target
 from attnsel.core.backend import Backend
-from attnsel.core.call import HALF, Call, dtype_name
 from attnsel.core.platform import Gpu, Package, Platform, sm
+from attnsel.core.spec import HALF, CallSpec, dtype_name
 
 ROOT = Path(__file__).parent.parent
 _PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
@@ -90,7 +90,7 @@ def wheels_index() -> str:
 
 
 def _backend_row(backend: Backend) -> list[str]:
-    limits = backend.limits(_RTX_4090, Call())
+    limits = backend.limits(_RTX_4090, CallSpec())
     oldest, newest = limits.min_capability, limits.max_capability
     cards = sm(oldest) + (f" to {sm(newest)}" if newest else "+") if oldest else "NVIDIA"
     names = {"cuda": cards, "rocm": "ROCm", "cpu": "CPU"}

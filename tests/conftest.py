@@ -1,4 +1,6 @@
+import dataclasses
 import os
+import sys
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _clean_state(monkeypatch, tmp_path):
     from attnsel.adapters import registry
+    from attnsel.core.cache import clear_caches
 
     for name in [name for name in os.environ if name.startswith("ATTNSEL_")]:
         if not name.startswith("ATTNSEL_TEST_"):
@@ -27,33 +30,38 @@ def _clean_state(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNSEL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     monkeypatch.setattr(registry, "_names", dict(registry._names))
-    registry.revision += 1
+    clear_caches()
     torch.manual_seed(0)
     yield
     assert torch._C._len_torch_function_stack() == 0, "a TorchFunctionMode leaked"
+    assert sys.getprofile() is None, "a profile function leaked"
 
 
 @pytest.fixture
-def every_look_repaid(monkeypatch):
+def every_call_large(monkeypatch):
     """Treat the tests' small calls as large ones."""
-    from attnsel.dispatch import looks
+    from attnsel.selection import candidates
 
-    monkeypatch.setattr(looks, "operations_in_a_look", lambda device: 0)
+    monkeypatch.setattr(candidates, "LARGE_CALL", dict.fromkeys(candidates.LARGE_CALL, 0))
 
 
 @pytest.fixture
 def clock(monkeypatch):
     from fake_clock import Clock
 
-    from attnsel.adapters import sdpa
-    from attnsel.core import timing
+    from attnsel.adapters import registry, sdpa
+    from attnsel.autotune import timing
 
-    def slow_sdpa(inputs, call=sdpa._call):
-        clock.now += 0.01
-        return call(inputs)
+    def load_slow_sdpa(platform, spec):
+        def run(request):
+            clock.now += 0.01
+            return kernel.run(request)
+
+        kernel = sdpa.BACKEND.load(platform, spec)
+        return dataclasses.replace(kernel, run=run)
 
     clock = Clock()
-    monkeypatch.setattr(sdpa, "_call", slow_sdpa)
+    registry._backends["sdpa"] = dataclasses.replace(sdpa.BACKEND, load=load_slow_sdpa)
     monkeypatch.setattr(timing, "time", clock)
     return clock
 

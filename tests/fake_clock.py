@@ -1,8 +1,11 @@
 """A clock that only a test's backends advance, and which so stands in for their speed."""
 
+import dataclasses
+
 import torch.nn.functional as F
 
 import attnsel
+from attnsel.adapters import registry
 
 
 class Clock:
@@ -15,15 +18,16 @@ class Clock:
         return self.now
 
     def add(
-        self, name, ms, backward=0, planning=0, function=F.scaled_dot_product_attention, **options
+        self,
+        name,
+        ms,
+        backward=0,
+        like_cudnn=False,
+        function=F.scaled_dot_product_attention,
+        **options,
     ):
-        planned = set()
-
         def backend(query, key, value, **arguments):
-            shape = (query.shape, key.shape)
-            cost = ms(arguments["attn_mask"]) if callable(ms) else ms
-            self.now += 1e-3 * (cost + planning * (shape not in planned))
-            planned.add(shape)
+            self.now += 1e-3 * (ms(arguments["attn_mask"]) if callable(ms) else ms)
             self.calls.append((name, query.shape[2]))
             output = function(query, key, value, **arguments)
             if output.requires_grad:
@@ -31,3 +35,7 @@ class Clock:
             return output
 
         attnsel.register_backend(name, backend, **options)
+        if like_cudnn:
+            plain = registry.backend_named(name)
+            kernel = dataclasses.replace(plain.load(None, None), plans_lengths=True)
+            registry._backends[name] = dataclasses.replace(plain, load=lambda *_: kernel)

@@ -67,11 +67,16 @@ def sage2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignore
     return output.to(q.dtype)
 
 
-def sage1(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
-    k -= k.mean(2, keepdim=True)
+def early_sage2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
+    k = k - k.mean(2, keepdim=True)
     if not is_causal:
         k, v = (F.pad(x, (0, 0, 0, -x.shape[2] % 64)) for x in (k, v))
     return sage2(q, k, v, tensor_layout, is_causal, sm_scale)
+
+
+def sage1(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
+    k -= k.mean(2, keepdim=True)
+    return early_sage2(q, k, v, tensor_layout, is_causal, sm_scale)
 
 
 def module(**members):

@@ -70,7 +70,7 @@ def assert_matches_float64(name, tensors, mask, options, training):
     limit = LOSSY_ERROR.get(name) or torch.finfo(dtype).eps * (1.5 if dtype.itemsize == 2 else 100)
     for part, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=False):
         assert error(got, wanted) < limit, part
-    assert error(repeated[0], expected[0]) < limit, "a repeated call, which may take a shortcut"
+    assert error(repeated[0], expected[0]) < limit, "a repeated call, on its cached plan"
     assert not actual[0][(expected[0] == 0).all(-1)].any(), "a row with no key must be zeros"
 
 

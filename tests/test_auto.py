@@ -1,23 +1,27 @@
 """`auto` and `fast`, on backends whose speed the test sets."""
 
+import contextlib
+import gc
 import json
 import logging
-import types
+import os
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import custom_models as models
 import pytest
 import torch
 import torch.nn.functional as F
-from custom_models import INPUT, Layer, Net, assert_close, gradients, loss_of, step
+from custom_models import INPUT, Layer, Net, assert_close, gradients, loss_of
 from support import error, math_attention, random_qkv, run_python, scaled_query
-from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import attnsel
-from attnsel.adapters import registry, sdpa
-from attnsel.dispatch.measured import store
-from attnsel.routing import lull
+from attnsel.autotune import cache, ranking
+from attnsel.core.cache import clear_caches
+from attnsel.dispatch.plan import plans
 
 
 def qkv(**sizes):
@@ -30,11 +34,6 @@ def run(backend="auto", tensors=None, **options):
     attnsel.set_backend(layer, backend)
     assert error(layer(*tensors, **options), math_attention(*tensors, **options)) < 0.05
     return attnsel.report(layer)
-
-
-def restart():
-    """Forget what a new process would not know."""
-    registry.revision += 1
 
 
 def test_auto_takes_the_fastest_exact_backend_and_fast_the_fastest_of_all(clock):
@@ -114,6 +113,42 @@ def test_a_winner_that_fails_at_another_length_gives_way(clock):
     report = run(tensors=qkv(queries=51))
     assert report.calls == {"sdpa": 1}
     assert "no plan for this length" in str(report)
+    assert run().calls == {"picky": 1}
+
+
+@pytest.mark.parametrize("backend", ["auto", "hungry,sdpa"])
+@pytest.mark.parametrize("mask", [None, torch.arange(77)[None] < 40], ids=["unmasked", "padded"])
+def test_one_lack_of_memory_is_raised_and_demotes_nothing(clock, backend, mask):
+    def hungry(*tensors, **options):
+        return (runs_out_of_memory if short else F.scaled_dot_product_attention)(
+            *tensors, **options
+        )
+
+    clock.add("hungry", 1, function=hungry)
+    short = False
+    run(backend, attn_mask=mask)
+    short = True
+    with pytest.raises(torch.OutOfMemoryError):
+        run(backend, attn_mask=mask)
+    short = False
+    assert run(backend, attn_mask=mask).calls == {"hungry": 1}
+
+
+def test_a_candidate_that_lacked_memory_while_measured_is_tried_again_but_not_for_ever(clock):
+    def hungry(*tensors, **options):
+        return (runs_out_of_memory if short else F.scaled_dot_product_attention)(
+            *tensors, **options
+        )
+
+    clock.add("hungry", 1, function=hungry)
+    short = True
+    assert run().calls == {"sdpa": 1}
+    short = False
+    assert run().calls == {"hungry": 1}
+    short = True
+    clock.calls.clear()
+    assert [run(tensors=qkv(dim=8)).calls for _ in range(6)] == [{"sdpa": 1}] * 6
+    assert len(clock.calls) == 3
 
 
 def test_a_candidate_that_killed_a_process_is_skipped_by_the_next():
@@ -127,77 +162,98 @@ print(attnsel.attention(*torch.ones(3, 1, 1, 2, 8)).sum().item())
     assert "skipping fatal: an earlier process ended" in second.stderr
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+def test_a_process_that_was_stopped_while_measuring_bans_nothing(name):
+    program = f"""
+import os, signal
+from attnsel.autotune import cache
+signal.signal(signal.{name}, signal.SIG_DFL)
+with cache.attempt({{}}, "cudnn"):
+    os.kill(os.getpid(), signal.{name})
+"""
+    assert run_python("-c", program).returncode == -getattr(signal, name)
+    assert list(cache.folder().rglob("*.crashed"))
+    assert cache.earlier_crash({}, "cudnn", "cudnn") is None
+
+
+def test_one_crash_bans_for_a_day_and_two_for_good():
+    def crash_two_days_ago():
+        with contextlib.suppress(cache.DeviceLostError), cache.attempt({}, "cudnn"):
+            raise cache.DeviceLostError
+        gc.collect()  # frees the lock, as the end of the process would
+        assert cache.earlier_crash({}, "cudnn", "cudnn")
+        for marker in cache.folder().rglob("*.crashed"):
+            os.utime(marker, (time.time() - 2 * 86400,) * 2)
+        return cache.earlier_crash({}, "cudnn", "cudnn")
+
+    assert crash_two_days_ago() is None
+    assert "To try it again, delete" in crash_two_days_ago().fix
+
+
+@pytest.mark.parametrize("typed", ['"{}"', "'{}'", ' "{}" \r', "{}\r\n"])
+def test_the_cache_folder_as_users_type_it(typed, tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNSEL_CACHE_DIR", typed.format(tmp_path / "my cache"))
+    assert cache.folder() == tmp_path / "my cache"
+
+
 def test_a_measurement_under_way_elsewhere_is_not_taken_for_a_crash():
-    with store.attempt({}, "cudnn"):
-        assert list(store.folder().rglob("*.crashed"))
-        assert store.earlier_crash({}, "cudnn", "cudnn") is None
-    assert not [path for path in store.folder().rglob("*") if path.is_file()]
+    with cache.attempt({}, "cudnn"):
+        assert list(cache.folder().rglob("*.crashed"))
+        assert cache.earlier_crash({}, "cudnn", "cudnn") is None
+    assert not [path for path in cache.folder().rglob("*") if path.is_file()]
 
 
-def run_captions(lengths, layers):
-    model, tensors = nn.ModuleList(Layer() for _ in range(layers)), qkv(keys=100)
-    attnsel.set_backend(model, "auto")
-    for length in lengths:
-        mask = (torch.arange(100) < length)[None, None, None]
-        for layer in model:
-            assert error(layer(*tensors, mask), math_attention(*tensors, mask)) < 1e-5
-
-
-@pytest.mark.parametrize(
-    ("lengths", "layers", "most_ms"),
-    [(range(75, 99), 2, 5.0), (range(90, 99), 40, 3.4), ([80] * 200, 1, 2.6)],
-    ids=["few-calls-a-length", "many-calls-a-length", "one-length"],
-)
-def test_planning_is_paid_only_where_it_is_earned_back(
-    clock, every_look_repaid, lengths, layers, most_ms
+@pytest.mark.parametrize(("unpadded_ms", "keys_seen"), [(4.5, 100), (2, 80)])
+def test_a_kernel_that_plans_gets_unpadded_keys_only_for_a_clear_gain(
+    clock, every_call_large, unpadded_ms, keys_seen
 ):
-    clock.add("planner", lambda mask: 2 if mask is None else 5, planning=50)
-    run_captions([99], layers)
-    start = clock.now
-    run_captions(lengths, layers)
-    assert 1e3 * (clock.now - start) / len(lengths) / layers <= most_ms + 1e-6
+    def planner(query, key, *rest, **options):
+        seen.append(key.shape[2])
+        return F.scaled_dot_product_attention(query, key, *rest, **options)
+
+    seen = []
+    clock.add("planner", lambda m: unpadded_ms if m is None else 5, 0, True, planner)
+    assert run(tensors=qkv(keys=100), attn_mask=torch.arange(100)[None] < 80).calls == {
+        "planner": 1
+    }
+    assert seen[-1] == keys_seen
 
 
-@pytest.mark.parametrize("layers", [4, 10, 16])
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_captions_that_never_return_buy_no_plan_that_a_step_cannot_repay(
-    clock, every_look_repaid, layers, checkpointed
+@pytest.mark.parametrize(("planner_ms", "later"), [(4.5, "steady"), (2, "planner")])
+def test_a_kernel_that_plans_gets_lengths_that_keep_changing_only_for_a_clear_gain(
+    clock, planner_ms, later
 ):
-    """The longest caption of each batch fills it, as a collator that pads to the longest has it."""
-    clock.add("planner", lambda mask: 1 if mask is None else 5, planning=40)
-    model = nn.ModuleList(Layer() for _ in range(layers))
-    attnsel.set_backend(model, "auto")
-    query, key, value = qkv(keys=100)
-    for length in range(99, 89, -1):
-        clock.calls.clear()
-        mask = (torch.arange(100) < torch.tensor([[100], [length]]))[:, None, None]
-        x, start = query.detach().requires_grad_(), clock.now
-        for layer in model:
-            arguments = (x, key, value, mask)
-            x = (
-                checkpoint(layer, *arguments, use_reentrant=False)
-                if checkpointed
-                else layer(*arguments)
-            )
-        if length < 98:
-            assert 1e3 * (clock.now - start) <= min(5 * layers, 40 + 2 * layers) + 1e-6
-        x.sum().backward()
+    clock.add("planner", planner_ms, like_cudnn=True)
+    clock.add("steady", 5)
+    lengths = [*range(50, 52 + ranking.STEADY_SHAPES), 50]
+    ran = [next(iter(run(tensors=qkv(queries=length)).calls)) for length in lengths]
+    assert ran == ["planner"] * ranking.STEADY_SHAPES + [later, later, "planner"]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_recompute_repeats_a_choice_that_has_since_changed(clock, reentrant):
-    clock.add("planner", 1, planning=40)
-    clock.add("steady", 5)
-    layer = Layer()
+def test_a_recompute_repeats_a_winner_that_has_since_changed(clock, reentrant):
+    clock.add("first", 2)
+    layer, tensors = Layer(), [x.requires_grad_() for x in qkv()]
     attnsel.set_backend(layer, "auto")
-    layer(*[x.requires_grad_() for x in qkv()])
-    tensors = [x.requires_grad_() for x in qkv(queries=51)]
     output = checkpoint(layer, *tensors, use_reentrant=reentrant)
-    for _ in range(20):
-        layer(*tensors)
+    clock.add("second", 1)
+    layer(*tensors)
+    assert clock.calls[-1][0] == "second"
     output.sum().backward()
-    ran = [name for name, queries in clock.calls if queries == 51]
-    assert (ran[0], ran[-2], ran[-1]) == ("steady", "planner", "steady")
+    assert clock.calls[-1][0] == "first"
+
+
+@torch.no_grad()
+def test_nothing_grows_with_the_number_of_shapes_or_dropout_rates(monkeypatch):
+    monkeypatch.setattr(plans, "size", 20)
+    layer = Layer()
+    attnsel.set_backend(layer, "flash,auto")
+    for length in range(1, 201):
+        layer(*qkv(keys=length, dim=8), dropout_p=length / 1000)
+    assert len(plans) == 20
+    assert len(layer._attnsel.record.calls) <= 64
+    assert attnsel.report(layer).calls == {"sdpa": 200}
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
@@ -220,7 +276,7 @@ def test_measuring_disturbs_neither_random_state_nor_gradients(clock, reentrant,
 def test_a_long_measurement_logs_one_line(clock, caplog, monkeypatch):
     clock.add("quick", 1)
     with caplog.at_level(logging.WARNING, "attnsel"):
-        monkeypatch.setattr("attnsel.dispatch.measured.automatic.time", clock)
+        monkeypatch.setattr("attnsel.autotune.ranking.time", clock)
         run()
         assert not caplog.messages
         clock.add("sluggish", 900)
@@ -236,7 +292,7 @@ def test_measuring_can_be_turned_off(clock, monkeypatch, request, switch):
     assert run().calls == {"quick": 1}
     clock.calls.clear()
     if switch == "variable":
-        monkeypatch.setenv("ATTNSEL_MEASURE", '"0" ')
+        monkeypatch.setenv("ATTNSEL_MEASURE", '"0" \r')
     elif switch == "deterministic":
         torch.use_deterministic_algorithms(True)
         request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
@@ -254,7 +310,7 @@ def test_a_bad_switch_is_named(monkeypatch):
 
 def timed_calls(clock):
     clock.calls.clear()
-    restart()
+    clear_caches()
     assert run().calls == {"quick": 1}
     return clock.calls.count(("quick", 50)) - 1
 
@@ -275,14 +331,14 @@ def test_a_later_process_reads_the_timings_but_repeats_the_trial(clock):
         lambda text: "\0" * 99,
         lambda text: text.replace('"format": 1', '"format": 2'),
         lambda text: text.replace('"seconds": ', '"seconds": -'),
-        lambda text: text.replace('"planning": 0.0', '"planning": "0"'),
+        lambda text: text.replace('"seconds": ', '"seconds": "0", "other": '),
         lambda text: text.replace('"torch": "', '"torch": "0'),
     ],
 )
 def test_a_damaged_cache_is_measured_again_and_mended(clock, damage):
     clock.add("quick", 1)
     run()
-    (path,) = store.folder().rglob("*.json")
+    (path,) = cache.folder().rglob("*.json")
     path.write_text(damage(path.read_text()))
     assert timed_calls(clock) > 0
     assert timed_calls(clock) == 0
@@ -299,62 +355,52 @@ def test_a_cache_that_cannot_be_written_costs_only_time(clock, tmp_path, monkeyp
 def test_concurrent_writers_leave_whole_files():
     def write(writer):
         for turn in range(30):
-            store.save({}, {"own": writer, "turn": turn}, {"a": store.Timing(1.0, 0.0)})
-            store.save({}, {}, {str(writer): store.Timing(float(turn), 0.0)})
-            assert store.load({}, {})
+            cache.save({}, {"own": writer, "turn": turn}, {"a": 1.0})
+            cache.save({}, {}, {str(writer): float(turn)})
+            assert cache.load({}, {})
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(write, range(6)))
-    entries = [json.loads(path.read_text()) for path in store.folder().rglob("*.*")]
+    entries = [json.loads(path.read_text()) for path in cache.folder().rglob("*.*")]
     assert len(entries) == 6 * 30 + 1
 
 
 def test_a_file_of_format_1_opens():
-    path = store.folder() / "measurements-1" / "4f23ece71762ba500dcf1a9a.json"
+    path = cache.folder() / "measurements-1" / "4f23ece71762ba500dcf1a9a.json"
     path.parent.mkdir(parents=True)
     path.write_text(
         '{"format": 1, "machine": {"device": "A10 (sm86)"}, "kind": {"keys": 4096},'
         ' "timings": {"cudnn (torch)": {"seconds": 0.002, "planning": 0.06}}}'
     )
-    assert store.load({"device": "A10 (sm86)"}, {"keys": 4096}) == {"cudnn (torch)": (0.002, 0.06)}
+    assert cache.load({"device": "A10 (sm86)"}, {"keys": 4096}) == {"cudnn (torch)": 0.002}
+    cache.save({"device": "A10 (sm86)"}, {"keys": 4096}, {"efficient (torch)": 0.003})
+    assert json.loads(path.read_text())["timings"] == {
+        "cudnn (torch)": {"seconds": 0.002, "planning": 0.06},
+        "efficient (torch)": {"seconds": 0.003, "planning": 0.0},
+    }
 
 
 @torch.no_grad()
-def test_a_layer_left_to_torch_is_still_counted_and_is_caught_again(monkeypatch):
-    caught, call = [], sdpa._call
-    monkeypatch.setattr(sdpa, "_call", lambda inputs: caught.append(1) or call(inputs))
-    model, passes = Net(depth=1), lull.PASSES + 2
-    expected = model(INPUT)
-    attnsel.set_backend(model, "auto")
-    assert all(torch.equal(model(INPUT), expected) for _ in range(passes))
-    assert (attnsel.report(model).calls, len(caught)) == ({"sdpa": passes}, 2)
-    model(INPUT[:1])
-    assert len(caught) == 3
+def test_the_report_counts_only_the_calls_that_were_made():
+    class Cached(models.Direct):
+        result = None
 
+        def forward(self, x):
+            self.result = super().forward(x) if self.result is None else self.result
+            return self.result
 
-@torch.no_grad()
-def test_a_layer_left_to_torch_may_take_any_argument():
-    class TakesGrid(models.Direct):
-        def forward(self, x, grid):
-            return super().forward(x)
-
-    layer, grid = TakesGrid(), types.SimpleNamespace(shape=[2, 3])
-    expected = layer(INPUT, grid)
+    layer = Cached()
     attnsel.set_backend(layer, "auto")
-    assert all(torch.equal(layer(INPUT, grid), expected) for _ in range(3))
-    assert attnsel.report(layer).calls == {"sdpa": 3}
+    with pytest.warns(UserWarning, match="without calling"):
+        for _ in range(31):
+            layer(INPUT)
+    assert attnsel.report(layer).calls == {"sdpa": 1}
 
 
-@pytest.mark.usefixtures("marked_backends")
-def test_a_switch_or_training_ends_a_lull():
-    model = Net()
-    model.reentrant = False
-    attnsel.set_backend(model, "auto")
-    with torch.no_grad():
-        plain = model(INPUT)
-        with attnsel.use_backend(model, "x2"):
-            assert error(model(INPUT), plain) > 1e-3
-        model(INPUT)
-    loss = loss_of(model)
-    attnsel.set_backend(model, "x3")
-    assert_close(gradients(model, loss), step(Net()))
+@pytest.mark.parametrize("kernel", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+def test_a_pinned_kernel_that_this_device_lacks_stops_nothing(kernel):
+    tensors, layer = qkv(), Layer()
+    attnsel.set_backend(layer, "auto")
+    with sdpa_kernel(kernel):
+        output = layer(*tensors)
+    assert error(output, math_attention(*tensors)) < 1e-5

@@ -10,8 +10,8 @@ import torch
 import attnsel
 from attnsel import Gpu, Limits, Package, Platform
 from attnsel.adapters.registry import parse_names
-from attnsel.core.call import Call
-from attnsel.dispatch.policy import candidates
+from attnsel.core.spec import CallSpec, MaskSpec, Switches
+from attnsel.dispatch.policy import fixed_order
 
 EVERY_PACKAGE = {"flash-attn": "2.8.3", "flash-attn-3": "3.0.0", "flash-attn-4": "4.0.0b43",
                  "xformers": "0.0.35", "sageattention": "2.2.0", "triton": "3.6.0"}  # fmt: skip
@@ -28,6 +28,7 @@ WINDOWS = machine("GeForce RTX 4090", (8, 9), {}, os="windows", torch_flash=Fals
 TURING = machine("GeForce RTX 2080", (7, 5))
 BLACKWELL = machine("GeForce RTX 5090", (12, 0))
 ROCM = machine("Radeon RX 7900", (11, 0), accelerator="rocm", cudnn=None)
+LONG = CallSpec(shapes=((1, 1, 4096, 64),) * 3)
 ANYWHERE = {"sdpa", "math", "fp32"}
 NAMES = [backend.name for backend in attnsel.backends()]
 
@@ -83,6 +84,16 @@ def test_every_reason_is_given_with_its_values_and_a_fix():
         ("cudnn", replace(H100, cudnn=(8, 9)), {}, ["package"]),
         ("efficient", TURING, {"dtype": torch.bfloat16}, ["dtype"]),
         ("xformers", BLACKWELL, {"dtype": torch.float32, "mask": True}, ["dtype", "mask"]),
+        ("xformers", machine("RTX 5090", (12, 0), {"xformers": "0.0.32.post2"}), {}, ["package"]),
+        (
+            "xformers",
+            machine("RTX 5090", (12, 0), {"xformers": "0.0.33+5d4b92a.d20251029"}),
+            {},
+            [],
+        ),
+        ("xformers", machine("RTX 4090", (8, 9), {"xformers": "0.0.31"}), {}, []),
+        ("efficient", ROCM, {"head_dim": 512}, []),
+        ("xformers", ROCM, {"dtype": torch.float32}, ["dtype"]),
         ("flash4", machine("GeForce RTX 4090", (8, 9)), {"training": True}, ["training"]),
         ("flash", replace(TURING, gpus=TURING.gpus + H100.gpus), {}, []),
         (["sage", "flash"], H100, {"mask": True}, ["mask", "mask"]),
@@ -106,15 +117,17 @@ def test_flash_on_windows_points_to_what_needs_no_install():
 @pytest.mark.parametrize(
     ("name", "platform", "call", "order"),
     [
-        ("auto", H100, Call(long=True), ["sdpa"]),
-        ("fast", H100, Call(), ["sdpa"]),
-        ("fast", H100, Call(long=True), ["int8_fp8", "int8", "sdpa"]),
-        ("auto", WINDOWS, Call(), ["flash", "cudnn", "sdpa"]),
-        ("auto", WINDOWS, Call(mask="dense"), ["cudnn", "sdpa"]),
+        ("auto", H100, LONG, ["sdpa"]),
+        ("fast", H100, CallSpec(), ["sdpa"]),
+        ("fast", H100, LONG, ["int8_fp8", "int8", "sdpa"]),
+        ("auto", WINDOWS, CallSpec(), ["flash", "cudnn", "sdpa"]),
+        ("auto", WINDOWS, CallSpec(mask=MaskSpec("dense")), ["cudnn", "sdpa"]),
+        ("auto", WINDOWS, CallSpec(switches=Switches(cudnn=False)), ["flash", "sdpa"]),
+        ("auto", WINDOWS, CallSpec(switches=Switches(flash=False)), ["cudnn", "sdpa"]),
     ],
 )
 def test_automatic_order(name, platform, call, order):
-    assert [backend.name for backend in candidates((name,), platform, call)] == order
+    assert [backend.name for backend in fixed_order(name, platform, call)] == order
 
 
 ALIASES = {

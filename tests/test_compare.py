@@ -13,8 +13,8 @@ from tiny_models import MODELS, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnsel
-from attnsel.adapters import chunks
-from attnsel.diagnose import sampled_rows
+from attnsel.autotune import verify
+from attnsel.transforms import split
 
 pytestmark = pytest.mark.usefixtures("marked_backends")
 SDPA = torch.nn.functional.scaled_dot_product_attention
@@ -52,7 +52,7 @@ def test_outputs_gradients_random_state_and_backend_are_unchanged(backend, compi
     ids=["plain", "causal", "bias", "padding"],
 )
 def test_the_sampled_error_is_close_to_the_whole_error(options, monkeypatch):
-    monkeypatch.setattr(sampled_rows, "_KEY_ELEMENTS_AT_ONCE", 1)
+    monkeypatch.setattr(verify, "_KEY_ELEMENTS_AT_ONCE", 1)
     layer, tensors = Layer(), random_qkv(2, 4, 200, kv_heads=2, dtype=torch.float32, device="cpu")
     options = {"enable_gqa": True} | {
         n: x[None] if n == "attn_mask" and x.dim() == 1 else x for n, x in options.items()
@@ -134,8 +134,8 @@ def test_it_keeps_no_activation_and_builds_no_score_matrix(monkeypatch):
             sizes.append(result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    monkeypatch.setattr(chunks, "SCORES_AT_ONCE", 2**17)
-    monkeypatch.setattr("attnsel.core.torch_private.without_dispatch_modes", torch.no_grad)
+    monkeypatch.setattr(split, "SCORES_AT_ONCE", 2**17)
+    monkeypatch.setattr("attnsel.compat.state.without_dispatch_modes", torch.no_grad)
     layer, sizes = Layer(), []
     tensors = random_qkv(1, 2, 2000, 2000, 8, torch.float32, device="cpu")
     storage = weakref.ref(tensors[1].untyped_storage())

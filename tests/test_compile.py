@@ -10,7 +10,7 @@ from support import DEVICE, error, math_attention, random_qkv, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnsel
-from attnsel.routing import opaque_op
+from attnsel.routing import custom_op
 
 pytestmark = pytest.mark.usefixtures("marked_backends")
 
@@ -34,7 +34,7 @@ def test_training_step(part, reentrant):
     assert_close(step(compiled(model, part)), step_with_scaled_query(Net()))
     assert attnsel.report(model).calls == {"x2": 2 if reentrant is None else 4}
     gc.collect()
-    assert not opaque_op._graphs
+    assert not custom_op._graphs
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])

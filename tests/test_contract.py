@@ -17,7 +17,18 @@ from support import (
 import attnsel
 
 AVAILABLE = {backend.name: backend for backend in attnsel.backends() if backend.available}
-EXACT = [name for name, backend in AVAILABLE.items() if backend.exact]
+EVERY = [
+    pytest.param(
+        each.name,
+        marks=pytest.mark.skipif(
+            not each.available, reason=" ".join(r.reason for r in each.rejections)
+        ),
+    )
+    for each in attnsel.backends()
+]
+EVERY_EXACT = [
+    each for each, backend in zip(EVERY, attnsel.backends(), strict=True) if backend.exact
+]
 INF = float("inf")
 
 
@@ -97,12 +108,19 @@ CASES = {
     ),
     "padding-of-both": Case({}, {}, lambda: padding(END, MIDDLE) & ROWS, "padding"),
     "padding-of-queries": Case({}, {}, lambda: ROWS, "padding"),
+    "padding-of-a-refiner": Case(
+        {}, {}, lambda: padding(END, MIDDLE) & ROWS | (torch.arange(77) == 0), "padding"
+    ),
     "causal-mask": Case({}, {}, lambda: torch.ones(50, 77).tril().bool()),
     "dense": Case({}, {}, dense_with_empty_row, True),
     "dense-inf": Case({}, {}, lambda: additive(dense_with_empty_row(), -INF), True),
     "dense-rows-only": Case({}, {}, lambda: ROWS & torch.eye(2).bool().view(2, 2, 1, 1), True),
     "bias": Case({}, {"scale": 0.2}, lambda: torch.randn(1, 2, 50, 77).bfloat16(), True),
     "bias-float32": Case({}, {}, lambda: torch.randn(50, 77), True),
+    "alibi-float32": Case({}, {}, lambda: 1000 + 0.5 * torch.arange(77.0)[None], True),
+    "no-keys-and-a-mask": Case({"keys": 0}, {}, lambda: ROWS),
+    "half-a-tile": Case({"queries": 70, "keys": 192}),
+    "causal-half-a-tile": Case({"queries": 200, "keys": 64}, CAUSAL),
     "two-dims": Case({}, reshape=lambda x: x[0, 0]),
     "three-dims": Case({}, {}, lambda: padding(END, MIDDLE)[:, 0], "padding", lambda x: x[:, 0]),
     "five-dims": Case({"batch": 4}, reshape=lambda x: x.unflatten(0, (2, 2))),
@@ -114,7 +132,7 @@ CASES = {
 
 @pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", AVAILABLE)
+@pytest.mark.parametrize("name", EVERY)
 def test_backend_is_right_or_refuses_as_check_predicts(name, case, training):
     case = CASES[case]
     tensors = [(case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes)]
@@ -134,7 +152,7 @@ def test_backend_is_right_or_refuses_as_check_predicts(name, case, training):
 
 @pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
 @pytest.mark.parametrize("case", CASES)
-def test_auto_is_right(case, training, every_look_repaid):
+def test_auto_is_right(case, training, every_call_large):
     case = CASES[case]
     tensors = [(case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes)]
     mask = case.mask and case.mask().to(DEVICE)
@@ -146,7 +164,7 @@ def test_the_backends_that_need_no_package_are_under_test():
     assert expected <= set(AVAILABLE)
 
 
-@pytest.mark.parametrize("name", [*EXACT, "auto"])
+@pytest.mark.parametrize("name", [*EVERY_EXACT, "auto"])
 @pytest.mark.parametrize("masked", [False, True], ids=["unmasked", "padded"])
 def test_one_shape_with_gradients_in_many_layouts_and_plain_sdpa_beside_it(name, masked):
     tensors, mask = random_qkv(heads=3), padding(END, MIDDLE).to(DEVICE) if masked else None
@@ -167,7 +185,7 @@ def test_one_shape_with_gradients_in_many_layouts_and_plain_sdpa_beside_it(name,
         assert max(map(error, actual, expected)) < 0.012
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", EVERY_EXACT)
 def test_a_learned_bias_gets_its_gradient_or_is_refused(name):
     tensors = random_qkv()
     bias = torch.randn(1, 2, 50, 77, device=DEVICE).bfloat16().requires_grad_()
@@ -180,7 +198,7 @@ def test_a_learned_bias_gets_its_gradient_or_is_refused(name):
     assert error(actual, expected) < 0.015
 
 
-@pytest.mark.parametrize("name", AVAILABLE)
+@pytest.mark.parametrize("name", EVERY)
 def test_dropout_is_applied_or_refused(name):
     query, key, _ = random_qkv(queries=128, keys=64)
     identity = torch.eye(64, device=DEVICE, dtype=query.dtype).expand_as(key)
@@ -193,7 +211,7 @@ def test_dropout_is_applied_or_refused(name):
         assert weights.float().sum(-1).mean().item() == pytest.approx(1, abs=0.03)
 
 
-@pytest.mark.parametrize("name", AVAILABLE)
+@pytest.mark.parametrize("name", EVERY)
 def test_autocast_casts_mixed_inputs_as_it_does_for_sdpa(name):
     query, key, value = random_qkv(dtype=torch.float32)
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -202,7 +220,7 @@ def test_autocast_casts_mixed_inputs_as_it_does_for_sdpa(name):
     assert error(output, math_attention(query, key, value)) < LOSSY_ERROR.get(name, 0.01)
 
 
-@pytest.mark.parametrize("name", AVAILABLE)
+@pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("zero", [0, 1, 2], ids=["query", "key", "value"])
 def test_all_zero_inputs(name, zero):
     tensors = random_qkv()
@@ -211,7 +229,7 @@ def test_all_zero_inputs(name, zero):
     assert error(output, math_attention(*tensors)) < LOSSY_ERROR.get(name, 0.01)
 
 
-@pytest.mark.parametrize("name", AVAILABLE)
+@pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("peak", [7136, 1e5])
 def test_large_values(name, peak):
     query, key, value = random_qkv(keys=200)

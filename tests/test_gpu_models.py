@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("backend", ["flash", "cudnn", "efficient", "auto"])
 def test_checkpointed_training_with_a_padded_batch_under_autocast(
-    backend, compiled, every_look_repaid
+    backend, compiled, every_call_large
 ):
     def gradients():
         model.zero_grad()
@@ -55,7 +55,7 @@ def test_a_switch_takes_effect_under_inductors_cuda_graphs():
 
 
 @pytest.mark.parametrize("backend", ["auto", "fast"])
-def test_a_measured_call_replays_in_a_cuda_graph_with_another_mask(backend, every_look_repaid):
+def test_a_measured_call_replays_in_a_cuda_graph_with_another_mask(backend, every_call_large):
     tensors = random_qkv(2, 4, 500, 700, 128)
     keep = torch.rand(2, 1, 1, 700, device="cuda") < 0.8
     attnsel.attention(*tensors, keep, backend=backend)

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnsel
-from attnsel.adapters import chunks
+from attnsel.transforms import split
 
 
 def ones(*shape, **options):
@@ -61,7 +61,7 @@ def test_fp32_sees_the_tensors_from_before_autocast():
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.randn(50, 77)}])
 def test_fp32_in_chunks_keeps_no_scores_for_backward(options, monkeypatch):
-    monkeypatch.setattr(chunks, "SCORES_AT_ONCE", 4 * 77 * 8)
+    monkeypatch.setattr(split, "SCORES_AT_ONCE", 4 * 77 * 8)
     tensors = [x.requires_grad_() for x in random_qkv(dim=8, dtype=torch.float32, device="cpu")]
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
@@ -112,7 +112,7 @@ def test_no_call_falls_to_a_whole_score_matrix(backend, sizes, options, monkeypa
                 rows.append(result.shape[-2])
             return result
 
-    monkeypatch.setattr(chunks, "SCORES_AT_ONCE", 8 * 77 * 5)
+    monkeypatch.setattr(split, "SCORES_AT_ONCE", 8 * 77 * 5)
     tensors = [x.requires_grad_() for x in random_qkv(**{"dim": 8, "dtype": torch.float32} | sizes)]
     options = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in options.items()}
     rows = []

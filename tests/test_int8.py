@@ -8,7 +8,7 @@ from support import DEVICE, error, math_attention, random_qkv
 pytest.importorskip("triton")
 
 import attnsel
-from attnsel.dispatch import select, shortcuts
+from attnsel.core.cache import clear_caches
 from attnsel.kernels import hopper_schedule, reference, variants
 from attnsel.kernels.op import int8_attention
 
@@ -175,12 +175,10 @@ def test_op_refuses_what_would_read_out_of_bounds():
 @pytest.fixture
 def fresh_trials():
     variants.proven_variant.cache_clear()
-    select._first_fit.cache_clear()
-    shortcuts.known.clear()
+    clear_caches()
     yield
     variants.proven_variant.cache_clear()
-    select._first_fit.cache_clear()
-    shortcuts.known.clear()
+    clear_caches()
 
 
 def fails_to_compile(operands, output, causal):

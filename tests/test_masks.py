@@ -1,4 +1,4 @@
-"""Classifying masks, running padding in each way, and looking at a mask only once."""
+"""Classifying masks, running padding in each way, and when a mask is read."""
 
 import custom_models as models
 import numpy
@@ -7,15 +7,17 @@ import torch
 from custom_models import INPUT, Net
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, assert_matches_float64, error, math_attention, random_qkv, results
+from support import DEVICE, assert_matches_float64, error, math_attention, random_qkv
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnsel
-from attnsel.core import mask_reading
-from attnsel.core.call import Call
-from attnsel.core.inputs import Inputs
-from attnsel.dispatch import looks, padded
-from attnsel.dispatch.select import select
+from attnsel.adapters import registry
+from attnsel.autotune import verify
+from attnsel.core.request import Request
+from attnsel.masks import classify
+from attnsel.masks.types import KeyMask, Padding
+from attnsel.selection.candidates import candidates_of
+from attnsel.selection.describe import describe
 
 INF, LOWEST = float("inf"), torch.finfo().min
 T, F = True, False
@@ -23,7 +25,10 @@ EXACT = [each.name for each in attnsel.backends() if each.available and each.exa
 
 
 def read(mask):
-    return looks.Look(mask, tuple(mask.shape[2:])).reading()
+    """The mask's kind, and how many keys its first sample keeps."""
+    found = classify.classify(mask, *mask.shape[2:])
+    kind = getattr(found, "kind", found or "none")
+    return kind, found.counts[0] if isinstance(found, Padding) else None
 
 
 @pytest.mark.parametrize(
@@ -39,7 +44,8 @@ def read(mask):
         ([[F, T], [T, T]], "dense", None),
         ([[T, T, F], [T, T, T]], "dense", None),
         ([[T, F], [F, T]], "dense", None),
-        ([[T, T, F], [T, T, F], [T, F, F]], "dense", None),
+        ([[T, T, F], [T, T, F], [T, F, F]], "padding", 2),
+        ([[T, T, F], [T, T, F], [F, T, F]], "dense", None),
         ([[-1e4, 0.0], [-1e4, -1e4]], "dense", None),
         ([[0.0, LOWEST], [LOWEST, LOWEST]], "dense", None),
         ([[0.0, -INF], [-INF, -INF]], "padding", 1),
@@ -54,13 +60,12 @@ def read(mask):
 )
 @pytest.mark.parametrize("at_once", [2, 100], ids=["row-by-row", "whole"])
 def test_classifying(rows, kind, kept_keys, at_once, monkeypatch):
-    monkeypatch.setattr(mask_reading, "_ELEMENTS_AT_ONCE", at_once)
-    reading = read(torch.tensor(rows, device=DEVICE)[None, None])
-    assert (reading.kind, reading.padding and reading.padding.counts[0]) == (kind, kept_keys)
+    monkeypatch.setattr(classify, "_ELEMENTS_AT_ONCE", at_once)
+    assert read(torch.tensor(rows, device=DEVICE)[None, None]) == (kind, kept_keys)
 
 
 def test_padding_that_differs_between_heads_is_dense():
-    assert read(torch.eye(2, dtype=torch.bool).view(1, 2, 1, 2)).kind == "dense"
+    assert read(torch.eye(2, dtype=torch.bool).view(1, 2, 1, 2))[0] == "dense"
 
 
 def test_a_float_mask_of_zeros_and_ones_keeps_its_meaning_and_warns():
@@ -85,9 +90,12 @@ def masked_calls(draw):
     mask[..., :3] = True
     if draw(st.booleans()):
         mask = mask.sort(descending=draw(st.booleans()))[0]
-    form = draw(st.sampled_from(["keys", "both", "causal", "one-flaw", "dense"]))
+    form = draw(st.sampled_from(["keys", "both", "refiner", "causal", "one-flaw", "dense"]))
     if form == "both":
         mask = mask & (torch.rand(samples, 1, queries, 1) < 0.7)
+    elif form == "refiner":
+        mask = mask & (torch.rand(samples, 1, queries, 1) < 0.7)
+        mask[..., 0] = True
     elif form == "causal":
         mask = torch.ones(1, 1, queries, keys).tril().bool()
     elif form == "dense":
@@ -120,7 +128,7 @@ def test_random_masks_give_float64s_results_or_a_rejection(name, large, request)
             assert may_be_dense and attnsel.check(name, mask=True)
 
     if large:
-        request.getfixturevalue("every_look_repaid")
+        request.getfixturevalue("every_call_large")
     check()
 
 
@@ -135,25 +143,21 @@ def test_every_way_of_running_padding_is_exact(name, hidden):
     mask = torch.ones(len(hidden), 1, 1, 77, dtype=torch.bool, device=DEVICE)
     for row, span in zip(mask, hidden, strict=True):
         row[..., slice(*span)] = False
-    device = (DEVICE, tensors[0].device.index)
-    choice = select((name,), Call(("bfloat16",) * 3, 64, "padding", True, device=device))
-    reading, gradient = looks.Look(mask, (50, 77)).reading(), torch.randn_like(tensors[0])
-    expected = results(math_attention, tensors, mask, {"enable_gqa": True}, gradient)
-
-    def run(query, key, value, _, way):
-        inputs = Inputs(query, key, value, None, 0.0, False, 0.125)
-        inputs = inputs.to(torch.float32) if choice.kernel.float32 else inputs
-        return padded.run_masked(choice.kernel, way, inputs, reading)
-
-    for way in padded.ways(choice, Inputs(*tensors, None, 0.0, False, 1.0), reading):
-        actual = results(run, tensors, None, {"way": way}, gradient)
-        assert max(map(error, actual, expected)) < 0.012, way
+    request = classify.with_mask_read(Request(*tensors, KeyMask(mask)))
+    candidates, _ = candidates_of(registry.backend_named(name), describe(request, training=True))
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    expected = math_attention(*leaves, mask, enable_gqa=True)
+    expected = [expected, *torch.autograd.grad(expected, leaves, expected.detach())]
+    assert "unpad" in [each.strategy for each in candidates]
+    for candidate in candidates:
+        actual = verify.results(verify.runner(candidate, request, True), request, True)
+        assert max(map(error, actual, expected)) < 0.012, candidate.strategy
 
 
 @pytest.fixture
 def reads(monkeypatch):
-    found, summarise = [], mask_reading.summarise
-    monkeypatch.setattr(mask_reading, "summarise", lambda m: found.append(m) or summarise(m))
+    found, summary = [], classify._summary
+    monkeypatch.setattr(classify, "_summary", lambda m: found.append(m) or summary(m))
     return found
 
 
@@ -169,18 +173,34 @@ def six_keys():
     return mask
 
 
-@pytest.mark.parametrize("additive", [False, True])
-def test_a_mask_is_read_once_for_each_pass(additive, reads):
-    model = padded_net(six_keys().float().log() if additive else six_keys())
-    with torch.autocast("cpu", torch.bfloat16):
-        for _ in range(2):
-            model(INPUT.bfloat16())
-    assert len(reads) == 2
-    assert attnsel.report(model).calls == {"flash": 8}
+@pytest.mark.parametrize(
+    ("backend", "promise", "length", "is_read"),
+    [
+        ("flash", None, 50, True),
+        ("flash,sdpa", None, 50, True),
+        ("sdpa", False, 50, True),
+        ("sdpa", "padding", 50, False),
+        ("sdpa", None, 50, False),
+        ("auto", None, 50, False),
+        ("auto", None, 600, True),
+        ("x2", None, 600, False),
+    ],
+)
+def test_a_mask_is_read_for_the_backend_a_promise_or_a_large_call(
+    backend, promise, length, is_read, reads, marked_backends
+):
+    layer = models.Layer()
+    attnsel.set_backend(layer, backend, mask=promise)
+    layer(*random_qkv(queries=length, keys=length, device="cpu"), torch.ones(1, length).bool())
+    assert bool(reads) == is_read
 
 
 def through_a_view(mask):
     mask.view(-1)[:30].fill_(False)
+
+
+def through_data(mask):
+    mask.data[..., :30] = False
 
 
 def through_numpy(mask):
@@ -188,7 +208,7 @@ def through_numpy(mask):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("change", [through_a_view, through_numpy])
+@pytest.mark.parametrize("change", [through_a_view, through_data, through_numpy])
 def test_a_mask_changed_in_place_is_read_again(mode, change):
     with mode():
         tensors, mask = random_qkv(device="cpu"), torch.ones(1, 1, 1, 77, dtype=torch.bool)
@@ -198,12 +218,15 @@ def test_a_mask_changed_in_place_is_read_again(mode, change):
         assert error(output, math_attention(*tensors, mask)) < 0.01
 
 
-def test_a_change_that_torch_does_not_count_is_seen_in_the_next_pass():
-    mask, x = six_keys(), INPUT.bfloat16()
-    model = padded_net(mask)
-    model(x)
-    mask.data[0, ..., 1:] = False
-    assert torch.equal(model(x), padded_net(mask.clone())(x))
+def test_a_change_that_torch_does_not_count_is_seen_by_the_next_layer():
+    def run(backend):
+        mask = six_keys()
+        model = padded_net(mask, backend, depth=2)
+        x = model.blocks[0](INPUT.bfloat16())
+        mask.data[0, ..., 1:] = False
+        return model.blocks[1](x)
+
+    assert error(run("flash"), run("math")) < 0.01
 
 
 def test_a_new_mask_in_the_memory_of_an_old_one_is_read():
@@ -223,11 +246,21 @@ def test_padding_read_while_sampling_serves_training():
     assert_matches_float64("flash", tensors, mask, {}, training=True)
 
 
-def test_auto_looks_only_where_it_can_gain(reads):
-    for length, looked in [(50, False), (600, True)]:
-        mask = torch.ones(1, 1, 1, length, dtype=torch.bool)
-        attnsel.attention(*random_qkv(queries=length, keys=length, device="cpu"), mask)
-        assert bool(reads) == looked
+def test_a_padded_query_that_keeps_the_first_key_has_its_dropout():
+    query, key, value = random_qkv(1, 2, 4000, 9, dtype=torch.float32, device="cpu")
+    mask = torch.zeros(4000, 9, dtype=torch.bool)
+    mask[:, 0], mask[0, :5] = True, True
+    attnsel.register_backend(
+        "plain",
+        torch.nn.functional.scaled_dot_product_attention,
+        limits=attnsel.Limits(dense_mask=False),
+    )
+    ratios = (
+        attnsel.attention(query, key, value, mask, 0.25, backend="plain")[:, :, 1:]
+        / value[:, :, :1]
+    )
+    assert (ratios == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    assert (ratios[ratios != 0] - 4 / 3).abs().max() < 1e-4
 
 
 @torch.no_grad()
@@ -243,7 +276,7 @@ def test_compiled_code_may_reuse_one_buffer_for_two_masks():
 
 
 @pytest.mark.parametrize("backend", ["auto", "flash"])
-def test_a_new_caption_length_compiles_nothing(backend, every_look_repaid):
+def test_a_new_caption_length_compiles_nothing(backend, every_call_large):
     torch._dynamo.reset()
     mask, counter = six_keys(), CompileCounterWithBackend("aot_eager")
     model, plain = padded_net(mask, backend, 2), Net(models.Masked).bfloat16()
@@ -261,7 +294,7 @@ def test_a_new_caption_length_compiles_nothing(backend, every_look_repaid):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_trace_under_auto_keeps_its_mask_as_an_input(every_look_repaid):
+def test_a_trace_under_auto_keeps_its_mask_as_an_input(every_call_large):
     tensors = random_qkv(device="cpu")
     masks = [(torch.arange(77) < kept)[None] for kept in (77, 20)]
     traced = torch.jit.trace(
@@ -271,7 +304,7 @@ def test_a_trace_under_auto_keeps_its_mask_as_an_input(every_look_repaid):
 
 
 @pytest.mark.parametrize("backend", ["auto", "flash"])
-def test_padding_under_torch_func(backend, every_look_repaid):
+def test_padding_under_torch_func(backend, every_call_large):
     query, key, value = random_qkv(device="cpu")
     mask = torch.rand(2, 1, 1, 77) < 0.7
 

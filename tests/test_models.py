@@ -16,7 +16,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:attnsel"),
 ]
 # These send masks that are more than key padding.
-DENSE = {"hunyuan_video", "t5_encoder"}
+DENSE = {"t5_encoder"}
 
 
 def expected_under_x2(model, inputs):

@@ -1,6 +1,8 @@
 """The adapters of optional packages, without a GPU: their calls, and packages that are broken."""
 
 import ast
+import dataclasses
+import functools
 import os
 import sys
 import tarfile
@@ -12,13 +14,10 @@ import stand_ins
 import torch
 from support import error, math_attention, random_qkv, run_python
 
+import attnsel
 from attnsel import Gpu, Package, Platform
 from attnsel.adapters import registry
-from attnsel.core.call import Call
-from attnsel.core.inputs import Arguments, normalise
-from attnsel.core.mask_reading import NO_MASK
-from attnsel.dispatch import looks, padded
-from attnsel.dispatch.select import Choice
+from attnsel.core.spec import CallSpec
 
 # The backend, the stand-in, and the module's other members.
 PACKAGES = {
@@ -29,6 +28,7 @@ PACKAGES = {
     "xformers": ("xformers", stand_ins.memory_efficient_attention,
                  {"LowerTriangularMask": stand_ins.LowerTriangularMask}),
     "sage1": ("sage", stand_ins.sage1, {}),
+    "sage2-early": ("sage", stand_ins.early_sage2, {"sageattn_qk_int8_pv_fp16_cuda": None}),
     "sage2": ("sage", stand_ins.sage2, {"sageattn_qk_int8_pv_fp16_cuda": None}),
 }  # fmt: skip
 # Where each real function is defined, in the archives that .ci/run downloads.
@@ -71,17 +71,15 @@ def adapter_for(package, monkeypatch, calls):
     monkeypatch.setitem(sys.modules, requirement.module, module)
     installed = [Package(requirement.distribution, "1.0.6" if package == "sage1" else "2.2.0")]
     platform = Platform(accelerator="cuda", gpus=[Gpu("A10", (8, 6))], packages=installed)
-    kernel, dense_mask = backend.load(platform, Call()), backend.limits(platform, Call()).dense_mask
-
-    def run(*args, **kwargs):
-        inputs, reading = normalise(Arguments(*args, **kwargs))[0], NO_MASK
-        if inputs.mask is not None:
-            reading = looks.Look(inputs.mask, (inputs.query.shape[2], 77)).reading()
-        way = padded.ways(Choice(name, kernel, (), dense_mask), inputs, reading)[0]
-        way = "mask" if dense_mask else way
-        return padded.run_masked(kernel, way, inputs._replace(mask=None), reading)
-
-    return run
+    limits = dataclasses.replace(backend.limits(platform, CallSpec()), devices=None)
+    registry._backends[name] = dataclasses.replace(
+        backend,
+        limits=lambda *_: limits,
+        load=lambda _, spec: backend.load(platform, spec),
+        requirements=(),
+        other_reasons=None,
+    )
+    return functools.partial(attnsel.attention, backend=name)
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -111,7 +109,7 @@ def real_source(pattern, ending):
 def test_the_call_fits_the_real_signature(package, mask, monkeypatch):
     calls = []
     adapter_for(package, monkeypatch, calls)(*random_qkv(device="cpu"), mask)
-    name, args, kwargs = calls[0]
+    name, args, kwargs = calls[-1]
     assert (name == VARLEN) == (mask is not None and "flash" in package)
     definitions = ast.parse(real_source(*SOURCES[package])).body
     (real,) = (each.args for each in definitions if getattr(each, "name", None) == name)

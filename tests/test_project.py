@@ -8,10 +8,12 @@ import attnsel
 from attnsel.adapters import registry
 
 
-def test_torchs_private_names_are_used_in_one_file():
-    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\baten\._")
-    users = [p.name for p in (ROOT / "attnsel").rglob("*.py") if private.search(p.read_text())]
-    assert users == ["torch_private.py"]
+def test_torchs_private_names_are_used_in_one_folder():
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\baten\._|\b(private|required)\(\"")
+    users = {
+        p.parent.name for p in (ROOT / "attnsel").rglob("*.py") if private.search(p.read_text())
+    }
+    assert users == {"compat"}
 
 
 def test_the_docs_cover_every_backend_alias_and_public_name():

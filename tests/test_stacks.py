@@ -64,7 +64,7 @@ def test_float32_adapters_train_on_flash_under_autocast(kind, first, dtype):
 # diffusers' own FP8 storage fails in compiled, checkpointed blocks, with attnsel or without.
 @pytest.mark.parametrize("extra", ["fp8", "compiled"])
 @pytest.mark.parametrize("backend", ["flash", "auto"])
-def test_a_padded_chroma_with_lora_autocast_and_checkpoints(backend, extra, every_look_repaid):
+def test_a_padded_chroma_with_lora_autocast_and_checkpoints(backend, extra, every_call_large):
     def build():
         model, inputs = MODELS["chroma"](dtype=torch.bfloat16)
         if extra == "fp8":
@@ -94,7 +94,7 @@ def test_compiled_blocks_inside_either_kind_of_checkpoint_with_inductor(reentran
 
 
 @pytest.mark.parametrize("backend", ["flash", "auto"])
-def test_a_selective_checkpoint(backend, every_look_repaid):
+def test_a_selective_checkpoint(backend, every_call_large):
     def saving_products():
         return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
 
@@ -237,7 +237,8 @@ def test_an_old_processor_set_afterwards_is_never_silent():
     attnsel.set_backend(model, "auto")
     run(model, inputs)
     model.set_attn_processor(attention_processor.AttnProcessor())
-    run(model, inputs)
+    with pytest.warns(UserWarning, match="without calling"):
+        run(model, inputs)
     assert "not routed" in str(attnsel.report(model))
 
 

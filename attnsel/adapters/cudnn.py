@@ -5,57 +5,77 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 
-from attnsel.adapters import cudnn_plans
-from attnsel.core import masks, torch_private
+from attnsel.compat import ops
 from attnsel.core.backend import Backend, Kernel, multiples_of_8
-from attnsel.core.call import HALF, Call
-from attnsel.core.inputs import Inputs
-from attnsel.core.limits import Fault, Limits
+from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability
+from attnsel.core.request import Mask, Request, Result
+from attnsel.core.spec import HALF, CallSpec
+from attnsel.masks import convert
+from attnsel.transforms.layout import packed_copy
 
 _HIDDEN = -65504.0  # what torch gives cuDNN, some versions of which turn -inf into NaN
 
 
-def _call(inputs: Inputs) -> torch.Tensor:
-    query, key, value, mask, dropout_p, is_causal, scale = inputs
-    bias = None if mask is None else masks.additive(mask, query.dtype, _HIDDEN)
-    if key.shape[2] == 1:  # cuDNN needs two keys, so add a hidden one
-        key, value = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1))
-        bias, is_causal = F.pad(query.new_zeros(1, 1, 1, 1), (0, 1), value=_HIDDEN), False
-    if bias is not None:
-        bias = bias.expand(query.shape[0], -1, query.shape[2], -1)
-    output: torch.Tensor = torch_private.cudnn_attention(
-        query, key, value, bias, inputs.needs_gradient, dropout_p, is_causal, scale=scale
-    )[0]
-    return output
+def _bias(mask: Mask, request: Request) -> torch.Tensor:
+    batch, _, queries, _ = request.query.shape
+    # Rows that may be empty come here only on a cuDNN that gives zeros for a row of -inf.
+    bias = convert.additive(
+        mask.tensor, request.query.dtype, -torch.inf if mask.empty_rows else _HIDDEN
+    )
+    bias = bias.expand(-1, -1, -1, request.key.shape[2])
+    if not bias.is_contiguous() or bias.storage_offset() % 8:  # cuDNN crashes on other rows
+        bias = packed_copy(bias)
+    return bias.expand(batch, -1, queries, -1)
 
 
-def _run(inputs: Inputs) -> torch.Tensor:
-    return cudnn_plans.run_apart(_call, inputs)
+def load(platform: Platform, spec: CallSpec) -> Kernel:
+    op, keeps_lse = ops.kernel("cudnn"), spec.training or spec.return_lse
+
+    def run(request: Request) -> Result:
+        bias = None if request.mask is None else _bias(request.mask, request)
+        found = op(
+            request.query, request.key, request.value, bias, keeps_lse,
+            request.dropout_p, request.is_causal, scale=request.scale,
+        )  # fmt: skip
+        return Result(found[0], found[1].flatten(2) if request.return_lse else None)
+
+    if spec.head_dim > 128:  # this also depends on the cuDNN frontend that torch was built with
+        dtype = getattr(torch, spec.cast_dtypes[0])
+        x = torch.zeros(1, 1, 8, -(-spec.head_dim // 8) * 8, dtype=dtype, device=spec.device)
+        run(Request(x, x, x))
+    return Kernel(
+        run,
+        "torch",
+        multiples_of_8(256),
+        tags=("cudnn",),
+        uneven_causal=not spec.training,  # so that no query sees the end of a half-empty tile
+        zeroes_empty_rows=True,
+        returns_lse=True,
+        plans_lengths=True,
+        layout="query",
+        calls_sdpa=False,
+        second_derivatives="raises",
+    )
 
 
-def _limits(platform: Platform, call: Call) -> Limits:
+def _limits(platform: Platform, spec: CallSpec) -> Limits:
     wide = capability(platform)[0] in (9, 10) and (platform.cudnn or (0, 0)) > (9, 22)
     return Limits(
         devices=("cuda",),
         min_capability=(8, 0),
         dtypes=HALF,
-        max_head_dim=256 if wide and not call.training else 128,
+        max_head_dim=256 if wide and not spec.training else 128,
         mask_gradient=False,
-        dropout=not (9, 11) <= (platform.cudnn or (0, 0)) <= (9, 13),
     )
 
 
-def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:
+def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
     if platform.accelerator == "cuda" and (platform.cudnn or (0, 0)) < (9, 0):
         found = "no cuDNN" if platform.cudnn is None else "cuDNN {}.{}".format(*platform.cudnn)
         yield "package", f"torch has {found}; cudnn needs cuDNN 9.", "Upgrade torch."
-    if call.dropout * 16 % 1:
-        reason = f"dropout_p is {call.dropout:g}; cuDNN would round it to a multiple of 1/16."
-        yield "dropout", reason, "Use such a multiple, or flash."
-    if call.deterministic and call.training:
+    if spec.deterministic and spec.training:
         reason = "deterministic algorithms are on; cuDNN's backward is not deterministic."
         yield "training", reason, "Use efficient, or turn deterministic algorithms off."
 
@@ -64,7 +84,8 @@ BACKEND = Backend(
     "cudnn",
     "cuDNN",
     _limits,
-    lambda platform, call: Kernel(_run, "torch", multiples_of_8(256), plans_lengths=True),
+    load,
     aliases=("_native_cudnn", "sdpa_cudnn", "cudnn_attention"),
-    other_faults=_other_faults,
+    other_reasons=_other_reasons,
+    switch="cudnn",
 )

@@ -10,8 +10,8 @@ import torch
 
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.errors import UsageError
-from attnsel.core.inputs import Inputs
 from attnsel.core.limits import Limits
+from attnsel.core.request import Request, Result
 
 
 def _fingerprint(function: object) -> str:
@@ -26,35 +26,39 @@ def _fingerprint(function: object) -> str:
 def custom_backend(
     name: str, function: Callable[..., torch.Tensor], limits: Limits, label: str, exact: bool
 ) -> Backend:
-    def run(inputs: Inputs) -> torch.Tensor:
-        query, key, value, mask, dropout_p, is_causal, scale = inputs
+    def run(request: Request) -> Result:
+        query, key, value = request.tensors
         output = function(
             query,
             key,
             value,
-            attn_mask=mask,
-            dropout_p=dropout_p,
-            is_causal=is_causal,
-            scale=scale,
-            enable_gqa=inputs.grouped,
+            attn_mask=request.attn_mask,
+            dropout_p=request.dropout_p,
+            is_causal=request.is_causal,
+            scale=request.softmax_scale,
+            enable_gqa=request.grouped,
         )
         expected = (*query.shape[:3], value.shape[3])
         if not isinstance(output, torch.Tensor) or output.shape != expected:
             got = list(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
             raise UsageError(f"Backend {name} returned {got}; SDPA returns {list(expected)}.")
-        if inputs.needs_gradient and not output.requires_grad:
+        if request.needs_gradient and not output.requires_grad:
             raise UsageError(
                 f"Backend {name} returned no gradient in training. "
                 "Give it a backward, or register it with limits=Limits(backward=False)."
             )
-        return output
+        return Result(output)
 
-    kernel = Kernel(run, "registered function", plans_lengths=True)
+    kernel = Kernel(
+        run, "registered function", aligned=False, wide_bias=True, second_derivatives="raises"
+    )
     return Backend(
         name,
         label,
-        lambda platform, call: limits,
-        lambda platform, call: kernel,
+        lambda platform, spec: limits,
+        lambda platform, spec: kernel,
         exact=exact,
+        composite=True,
+        competes="everywhere",
         fingerprint=_fingerprint(function),
     )

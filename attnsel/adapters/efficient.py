@@ -2,25 +2,46 @@
 
 from __future__ import annotations
 
-import torch
-
-from attnsel.core import masks, torch_private
+from attnsel.compat import ops
 from attnsel.core.backend import Backend, Kernel, multiples_of_8
-from attnsel.core.call import Call
-from attnsel.core.inputs import Inputs
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
+from attnsel.core.request import Request, Result
+from attnsel.core.spec import CallSpec
+from attnsel.masks import convert
 
-MAX_HEAD_DIM = 65536
+HEAD_DIMS = multiples_of_8(65536)
 
 
-def run(inputs: Inputs) -> torch.Tensor:
-    query, key, value, mask, dropout_p, is_causal, scale = inputs
-    bias = None if mask is None else masks.aligned_bias(mask, query, key.shape[2])
-    output: torch.Tensor = torch_private.efficient_attention(
-        query, key, value, bias, inputs.needs_gradient, dropout_p, is_causal, scale=scale
-    )[0]
-    return output
+def load(platform: Platform, spec: CallSpec) -> Kernel:
+    op, keeps_lse = ops.kernel("efficient"), spec.training or spec.return_lse
+    if platform.accelerator == "rocm":
+        ops.require_rocm_kernel("efficient", spec)
+
+    def run(request: Request) -> Result:
+        query, bias = request.query, None
+        if request.mask is not None:
+            bias = convert.aligned_bias(request.mask.tensor, query, request.key.shape[2])
+            if bias.requires_grad and not query.requires_grad:
+                query = query.detach().requires_grad_()  # or too little is saved for backward
+        found = op(
+            query, request.key, request.value, bias, keeps_lse,
+            request.dropout_p, request.is_causal, scale=request.scale,
+        )  # fmt: skip
+        return Result(found[0], found[1][..., : query.shape[2]] if request.return_lse else None)
+
+    return Kernel(
+        run,
+        "torch",
+        HEAD_DIMS,
+        tags=("efficient",),
+        grouped_kv=False,
+        zeroes_empty_rows=platform.accelerator == "cuda",
+        returns_lse=True,
+        layout="sequence-major",
+        calls_sdpa=False,
+        second_derivatives="raises",
+    )
 
 
 def _dtypes(platform: Platform) -> tuple[str, ...]:
@@ -29,20 +50,20 @@ def _dtypes(platform: Platform) -> tuple[str, ...]:
     return ("float16", "bfloat16", "float32")
 
 
-def limits(platform: Platform, call: Call) -> Limits:
+def limits(platform: Platform, spec: CallSpec) -> Limits:
     return Limits(
         devices=("cuda", "rocm"),
         min_capability=(5, 0),
         dtypes=_dtypes(platform),
-        max_head_dim=256 if platform.accelerator == "rocm" else MAX_HEAD_DIM,
+        max_head_dim=512 if platform.accelerator == "rocm" else HEAD_DIMS[-1],
     )
 
 
-KERNEL = Kernel(run, "torch", multiples_of_8(MAX_HEAD_DIM), grouped_kv=False)
 BACKEND = Backend(
     "efficient",
     "PyTorch memory-efficient",
     limits,
-    lambda platform, call: KERNEL,
+    load,
     aliases=("_native_efficient", "sdpa_efficient", "efficient_attention", "mem_efficient"),
+    switch="efficient",
 )

@@ -10,51 +10,61 @@ import torch
 
 from attnsel.adapters import sdpa_flash
 from attnsel.core.backend import Backend, Kernel, Requirement
-from attnsel.core.call import Call
-from attnsel.core.inputs import Inputs, Packed
-from attnsel.core.limits import Fault
+from attnsel.core.limits import Reason
 from attnsel.core.platform import Platform, package
+from attnsel.core.request import Request, Result, Varlen
+from attnsel.core.spec import CallSpec
 
 _PACKAGE = Requirement("flash-attn", "flash_attn", "flash_attn_func")
 
 
-def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:
+def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
     if not sdpa_flash.is_built_in(platform):
-        for subject, reason, fix in _PACKAGE.faults(platform):
+        for subject, reason, fix in _PACKAGE.reasons(platform):
             yield subject, f"this torch was built without FlashAttention, and {reason}", fix
 
 
-def _load(platform: Platform, call: Call) -> Kernel:
+def _load(platform: Platform, spec: CallSpec) -> Kernel:
     found = package(platform, _PACKAGE.distribution)
-    if found is None or not platform.gpus:
-        return sdpa_flash.load(platform, call)
+    # Tracers and transforms can follow torch's copy, and not the package.
+    if found is None or not platform.gpus or (spec.opaque and platform.torch_flash):
+        return sdpa_flash.load(platform, spec)
     if found.error is not None:
         source = f"torch, since flash-attn {found.version} does not load: {found.error}"
-        return replace(sdpa_flash.load(platform, call), source=source)
+        return replace(sdpa_flash.load(platform, spec), source=source)
     module = importlib.import_module(_PACKAGE.module)
 
-    def run(inputs: Inputs) -> torch.Tensor:
+    def run(request: Request) -> Result:
         output: torch.Tensor = module.flash_attn_func(
-            *inputs.sequence_major(),
-            dropout_p=inputs.dropout_p,
-            softmax_scale=inputs.scale,
-            causal=inputs.is_causal,
-            deterministic=call.deterministic,
+            *request.sequence_major(),
+            dropout_p=request.dropout_p,
+            softmax_scale=request.softmax_scale,
+            causal=request.is_causal,
+            deterministic=spec.deterministic,
         )
-        return output.transpose(1, 2)
+        return Result(output.transpose(1, 2))
 
-    def run_packed(packed: Packed) -> torch.Tensor:
+    def run_varlen(call: Varlen) -> torch.Tensor:
         output: torch.Tensor = module.flash_attn_varlen_func(
-            *packed[:3],
-            **packed.lengths(),
-            dropout_p=packed.dropout_p,
-            softmax_scale=packed.scale,
-            deterministic=call.deterministic,
+            call.query,
+            call.key,
+            call.value,
+            **call.lengths(),
+            dropout_p=call.dropout_p,
+            softmax_scale=call.scale,
+            deterministic=spec.deterministic,
         )
         return output
 
     source = f"flash-attn {found.version}"
-    return Kernel(run, source, sdpa_flash.HEAD_DIMS, uneven_causal=False, run_packed=run_packed)
+    return Kernel(
+        run,
+        source,
+        sdpa_flash.HEAD_DIMS,
+        tags=("flash",),
+        run_varlen=run_varlen,
+        uneven_causal=False,
+    )
 
 
 BACKEND = Backend(
@@ -64,5 +74,6 @@ BACKEND = Backend(
     _load,
     aliases=("flash_attn", "flash2", "fa2", "flash_attention", "flash_attention_2", "flash_varlen"),
     requirements=(_PACKAGE,),
-    other_faults=_other_faults,
+    other_reasons=_other_reasons,
+    switch="flash",
 )

@@ -7,10 +7,10 @@ import importlib
 import torch
 
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
-from attnsel.core.call import HALF, Call
-from attnsel.core.inputs import Inputs, Packed
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
+from attnsel.core.request import Request, Result, Varlen
+from attnsel.core.spec import HALF, CallSpec
 
 _PACKAGE = Requirement("flash-attn-3", "flash_attn_interface", "flash_attn_func")
 _LIMITS = Limits(
@@ -28,32 +28,39 @@ def _output(result: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
-def load_from(requirement: Requirement, platform: Platform, call: Call) -> Kernel:
+def load_from(tag: str, requirement: Requirement, platform: Platform, spec: CallSpec) -> Kernel:
     """Versions 3 and 4 take the same keywords, although in different positions."""
     module = importlib.import_module(requirement.module)
 
-    def run(inputs: Inputs) -> torch.Tensor:
+    def run(request: Request) -> Result:
         result = module.flash_attn_func(
-            *inputs.sequence_major(),
-            softmax_scale=inputs.scale,
-            causal=inputs.is_causal,
-            deterministic=call.deterministic,
+            *request.sequence_major(),
+            softmax_scale=request.softmax_scale,
+            causal=request.is_causal,
+            deterministic=spec.deterministic,
         )
-        return _output(result).transpose(1, 2)
+        return Result(_output(result).transpose(1, 2))
 
-    def run_packed(packed: Packed) -> torch.Tensor:
-        options = {"softmax_scale": packed.scale, "deterministic": call.deterministic}
-        return _output(module.flash_attn_varlen_func(*packed[:3], **packed.lengths(), **options))
+    def run_varlen(call: Varlen) -> torch.Tensor:
+        options = {"softmax_scale": call.scale, "deterministic": spec.deterministic}
+        return _output(
+            module.flash_attn_varlen_func(
+                call.query, call.key, call.value, **call.lengths(), **options
+            )
+        )
 
     source = requirement.source(platform)
-    return Kernel(run, source, multiples_of_8(256), uneven_causal=False, run_packed=run_packed)
+    return Kernel(
+        run, source, multiples_of_8(256), tags=(tag,), run_varlen=run_varlen, uneven_causal=False
+    )
 
 
 BACKEND = Backend(
     "flash3",
     "FlashAttention 3",
-    lambda platform, call: _LIMITS,
-    lambda platform, call: load_from(_PACKAGE, platform, call),
+    lambda platform, spec: _LIMITS,
+    lambda platform, spec: load_from("flash3", _PACKAGE, platform, spec),
     aliases=("fa3", "flash_attn_3", "flash_attention_3", "_flash_varlen_3"),
     requirements=(_PACKAGE,),
+    traceable=False,
 )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from attnsel.adapters.flash3 import load_from
 from attnsel.core.backend import Backend, Requirement
-from attnsel.core.call import HALF, Call
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
+from attnsel.core.spec import HALF, CallSpec
 
 _PACKAGE = Requirement(
     "flash-attn-4",
@@ -17,7 +17,7 @@ _PACKAGE = Requirement(
 )
 
 
-def _limits(platform: Platform, call: Call) -> Limits:
+def _limits(platform: Platform, spec: CallSpec) -> Limits:
     major = capability(platform)[0]
     return Limits(
         devices=("cuda",),
@@ -27,7 +27,7 @@ def _limits(platform: Platform, call: Call) -> Limits:
         dense_mask=False,
         dropout=False,
         # The package would find this out only at .backward().
-        backward=major != 8 and not (major == 12 and call.deterministic),
+        backward=major != 8 and not (major == 12 and spec.deterministic),
     )
 
 
@@ -35,7 +35,8 @@ BACKEND = Backend(
     "flash4",
     "FlashAttention 4",
     _limits,
-    lambda platform, call: load_from(_PACKAGE, platform, call),
+    lambda platform, spec: load_from("flash4", _PACKAGE, platform, spec),
     aliases=("fa4", "flash_attn_4", "flash_attention_4"),
     requirements=(_PACKAGE,),
+    traceable=False,
 )

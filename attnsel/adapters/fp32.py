@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from attnsel.adapters import chunks, efficient
+from attnsel.adapters import efficient, sdpa_math
 from attnsel.core.backend import Backend, Kernel
-from attnsel.core.call import Call
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
+from attnsel.core.spec import HIGHER_ORDER, CallSpec
 
 
-def _load(platform: Platform, call: Call) -> Kernel:
-    if platform.accelerator == "cuda" and "float64" not in (call.dtypes or ()):
-        return replace(efficient.KERNEL, float32=True)
-    return Kernel(chunks.run, "torch, in chunks", zeroes_empty_rows=True, float32=True)
+def _load(platform: Platform, spec: CallSpec) -> Kernel:
+    is_fused = platform.accelerator == "cuda" and "float64" not in spec.cast_dtypes
+    if is_fused and spec.opaque != HIGHER_ORDER:
+        return replace(efficient.load(platform, spec), float32=True)
+    return replace(sdpa_math.in_chunks(sdpa_math.kernel()), float32=True)
 
 
-BACKEND = Backend("fp32", "Float32", lambda platform, call: Limits(), _load, aliases=("float32",))
+BACKEND = Backend(
+    "fp32",
+    "Float32",
+    lambda platform, spec: Limits(),
+    _load,
+    aliases=("float32",),
+    composite=True,
+    competes="never",
+)

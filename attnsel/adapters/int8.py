@@ -8,19 +8,19 @@ import torch
 from packaging.version import Version
 
 from attnsel.advice.target import parse_version
-from attnsel.core import torch_private
+from attnsel.compat import state
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
-from attnsel.core.call import HALF, Call
-from attnsel.core.inputs import Inputs
-from attnsel.core.limits import Fault, Limits
+from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, package
+from attnsel.core.request import Request, Result
+from attnsel.core.spec import HALF, CallSpec
 
 _TRITON = Requirement("triton", "triton", "jit")
 _OLDEST_TRITON = "3.3"
 
 
-def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:
-    yield from _TRITON.faults(platform)
+def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
+    yield from _TRITON.reasons(platform)
     found = package(platform, _TRITON.distribution)
     version = None if found is None else parse_version(found.version)
     if version is not None and version < Version(_OLDEST_TRITON):  # else its trial will tell
@@ -29,7 +29,7 @@ def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:
 
 
 def _backend(name: str, label: str, fp8: bool) -> Backend:
-    def limits(platform: Platform, call: Call) -> Limits:
+    def limits(platform: Platform, spec: CallSpec) -> Limits:
         return Limits(
             devices=("cuda", "cpu") if platform.triton_interpreter else ("cuda",),
             min_capability=(8, 9) if fp8 else (8, 0),
@@ -39,36 +39,39 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
             dropout=False,
         )
 
-    def load(platform: Platform, call: Call) -> Kernel:
+    def load(platform: Platform, spec: CallSpec) -> Kernel:
         from attnsel.kernels.op import attend, int8_attention
-        from attnsel.kernels.variants import Kind, proven_variant
+        from attnsel.kernels.variants import KernelKey, proven_variant
 
-        def run(inputs: Inputs) -> torch.Tensor:
-            query, key, value, mask, _, is_causal, scale = inputs
-            keep = None if mask is None else mask.flatten(1)
+        def run(request: Request) -> Result:
+            keep = None if request.mask is None else request.mask.tensor.flatten(1)
             # The op costs host time, and only a tracer or a dispatch mode needs it.
-            op = int8_attention if torch_private.is_watched(query) else attend
-            output: torch.Tensor = op(query, key, value, keep, is_causal, scale, fp8)
-            return output
+            op = int8_attention if spec.opaque or state.dispatch_modes() else attend
+            return Result(op(*request.tensors, keep, request.is_causal, request.softmax_scale, fp8))
 
-        assert call.dtypes is not None and call.head_dim is not None
-        device_type, index = call.device
-        kind = Kind(
-            torch.device(device_type) if index is None else torch.device(device_type, index),
-            getattr(torch, call.dtypes[0]),
-            -(-call.head_dim // 8) * 8,
+        key = KernelKey(
+            spec.device,
+            getattr(torch, spec.cast_dtypes[0]),
+            -(-spec.head_dim // 8) * 8,
             fp8,
-            call.causal,
-            call.mask == "padding",
+            spec.causal,
+            spec.mask is not None,
         )
-        variant, failures = proven_variant(kind)
+        variant, failures = proven_variant(key)
         if variant is None:
             raise RuntimeError("; ".join(failures))
         source = ", since ".join([variant.name, *failures])
-        return Kernel(run, source, multiples_of_8(256), key_padding=True, zeroes_empty_rows=True)
+        return Kernel(run, source, multiples_of_8(256), zeroes_empty_rows=True, calls_sdpa=False)
 
     return Backend(
-        name, label, limits, load, exact=False, requirements=(_TRITON,), other_faults=_other_faults
+        name,
+        label,
+        limits,
+        load,
+        exact=False,
+        requirements=(_TRITON,),
+        other_reasons=_other_reasons,
+        key_mask=True,
     )
 
 

@@ -12,10 +12,11 @@ from dataclasses import replace
 import torch
 
 from attnsel.advice.target import this_os
+from attnsel.compat.state import autocast_dtype
 from attnsel.core.backend import Backend, Requirement
-from attnsel.core.call import dtype_name
 from attnsel.core.errors import one_line
 from attnsel.core.platform import Gpu, Package, Platform
+from attnsel.core.spec import dtype_name
 
 _ALSO_PUBLISHED_AS = {"triton": ("triton-windows", "pytorch-triton")}
 
@@ -64,39 +65,46 @@ def _cudnn_version() -> tuple[int, int] | None:
     return major, rest // 100
 
 
-@functools.cache
-def hardware() -> Platform:
-    """Everything but the packages and autocast."""
-    accelerator, gpus = "cpu", []
-    if torch.cuda.is_available():
-        accelerator = "rocm" if torch.version.hip else "cuda"
-        gpus = [
-            Gpu(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
-            for index in range(torch.cuda.device_count())
-        ]
-    elif torch.backends.mps.is_available():
-        accelerator = "mps"
+def _without_gpus(accelerator: str) -> Platform:
+    """This starts no driver, which a forked worker must not."""
     return Platform(
         os=this_os(),
         torch=str(torch.__version__),
         accelerator=accelerator,
         runtime=torch.version.hip or torch.version.cuda,
-        gpus=tuple(gpus),
-        cudnn=_cudnn_version() if accelerator == "cuda" else None,
         torch_flash=torch.backends.cuda.is_flash_attention_available(),
         triton_interpreter=os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on"),
     )
 
 
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return None
+@functools.cache
+def hardware() -> Platform:
+    """This machine, without its packages and autocast."""
+    if not torch.cuda.is_available():
+        others = {"mps": torch.backends.mps.is_available, "xpu": torch.xpu.is_available}
+        return _without_gpus(next((name for name in others if others[name]()), "cpu"))
+    return replace(
+        _without_gpus("cpu"),
+        accelerator="rocm" if torch.version.hip else "cuda",
+        gpus=tuple(
+            Gpu(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
+            for index in range(torch.cuda.device_count())
+        ),
+        cudnn=None if torch.version.hip else _cudnn_version(),
+    )
 
 
-def probe(backends: Iterable[Backend]) -> Platform:
-    """This machine, with the packages that `backends` use. No other package is imported."""
-    machine = hardware()
+@functools.cache
+def hardware_of(device: torch.device) -> Platform:
+    """This machine as a tensor on `device` sees it."""
+    if device.type != "cuda":
+        return _without_gpus(device.type)
+    return replace(hardware(), gpus=(hardware().gpus[device.index or 0],))
+
+
+def probe(backends: Iterable[Backend], device: torch.device | None = None) -> Platform:
+    """This machine or one device, with the packages that `backends` use. No other is imported."""
+    machine = hardware() if device is None else hardware_of(device)
     requirements = dict.fromkeys(each for backend in backends for each in backend.requirements)
     packages = tuple(filter(None, map(probe_package, requirements)))
     dtype = autocast_dtype("cuda" if machine.gpus else machine.accelerator)

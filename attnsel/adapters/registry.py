@@ -24,6 +24,7 @@ from attnsel.adapters import (
 )
 from attnsel.adapters.custom import custom_backend
 from attnsel.core.backend import Backend
+from attnsel.core.cache import clear_caches
 from attnsel.core.errors import UsageError, nearest
 from attnsel.core.limits import Limits
 
@@ -57,10 +58,6 @@ _RESERVED = {name: name for name in AUTOMATIC} | {
 }
 _names = dict(_RESERVED)
 _backends = {backend.name: backend for backend in BUILT_IN}
-
-
-revision = 0
-"""Rises whenever a name may have changed its meaning."""
 
 
 def all_backends() -> list[Backend]:
@@ -126,7 +123,6 @@ def register_backend(
         )
     if not isinstance(limits, Limits | None):
         raise UsageError(f"limits must be an attnsel.Limits or None, not {limits!r}.")
-    global revision
-    revision += 1
     name = _names.setdefault(_spelling(name), name)
     _backends[name] = custom_backend(name, function, limits or Limits(), label or name, exact)
+    clear_caches()

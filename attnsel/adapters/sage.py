@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator
@@ -10,10 +9,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 from attnsel.core.backend import Backend, Kernel, Requirement
-from attnsel.core.call import HALF, Call
-from attnsel.core.inputs import Inputs
-from attnsel.core.limits import Fault, Limits
+from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability, package
+from attnsel.core.request import Request, Result, Run
+from attnsel.core.spec import HALF, CallSpec
+from attnsel.transforms.sage_workarounds import on_default_stream
 
 _PACKAGE = Requirement("sageattention", "sageattention", "sageattn")
 # The extension that version 2 needs on each card; sm86 runs a Triton kernel.
@@ -25,72 +25,27 @@ _EXTENSIONS = {
     (12, 0): "_qattn_sm89",
     (12, 1): "_qattn_sm89",
 }
-_BLOCK = 64
-_VALUE_PEAK = 512  # a block of such values still sums within float16
-_NEGLIGIBLE = 0.004  # a third of Sage's own error
-
-Sageattn = Callable[..., torch.Tensor]
 
 
-def _call(sageattn: Sageattn, inputs: Inputs) -> torch.Tensor:
-    causal, scale = inputs.is_causal, inputs.scale
-    return sageattn(*inputs[:3], tensor_layout="HND", is_causal=causal, sm_scale=scale)
+def _kernel_of(sageattn: Callable[..., torch.Tensor]) -> Run:
+    def run(request: Request) -> Result:
+        options = {"is_causal": request.is_causal, "sm_scale": request.softmax_scale}
+        # Version 2 changes the current device, and never changes it back.
+        with torch.cuda.device(request.query.get_device()):
+            return Result(sageattn(*request.tensors, tensor_layout="HND", **options))
+
+    return run
 
 
-def _run_version_1(sageattn: Sageattn, inputs: Inputs) -> torch.Tensor:
-    query, key, value = inputs[:3]
-    output = _call(sageattn, inputs.with_tensors(query, key.clone(), value))  # it overwrites k
-    # The zeros that fill its last block of keys take part in the softmax. Attending to ones
-    # measures the share that is left for the real keys.
-    if not inputs.is_causal and -key.shape[2] % _BLOCK > _NEGLIGIBLE * key.shape[2]:
-        ones = torch.ones_like(value)
-        output = output / _call(sageattn, inputs.with_tensors(query, key.clone(), ones))
-    return output
-
-
-@contextlib.contextmanager
-def _on_default_stream(device: torch.device) -> Iterator[None]:
-    """Version 2 launches there whichever stream is current."""
-    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
-    if current == default:
-        yield
-        return
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("attnsel: SageAttention 2 cannot be captured in a CUDA graph; use int8.")
-    default.wait_stream(current)
-    with torch.cuda.stream(default):
-        yield
-    current.wait_stream(default)
-
-
-def _run_version_2(sageattn: Sageattn, inputs: Inputs) -> torch.Tensor:
-    if not inputs.query.is_cuda:
-        return _call(sageattn, inputs)
-    with _on_default_stream(inputs.query.device):
-        output = _call(sageattn, inputs)
-    output.record_stream(torch.cuda.current_stream(output.device))
-    return output
-
-
-def _run_in_range(run: Callable[[Inputs], torch.Tensor], inputs: Inputs) -> torch.Tensor:
-    """Scale each head's values by a power of two, since P.V may be summed in float16."""
-    query, key, value = inputs[:3]
-    peak: torch.Tensor = torch.linalg.vector_norm(
-        value, float("inf"), dim=(2, 3), keepdim=True
-    ).float()
-    factor = (peak / _VALUE_PEAK).log2().ceil().clamp_min(0).exp2().to(value.dtype)
-    with torch.cuda.device(query.get_device()):  # version 2 changes it and never changes it back
-        output = run(inputs.with_tensors(query, key, value / factor))
-    return output * factor.repeat_interleave(query.shape[1] // key.shape[1], 1)
-
-
-def _run_in_fp8(run: Callable[[Inputs], torch.Tensor], inputs: Inputs) -> torch.Tensor:
-    """FP8 values need no scaling, but a channel of zeros is divided by its peak."""
-    with torch.cuda.device(inputs.query.get_device()):
-        output = run(inputs)
-    silent = torch.linalg.vector_norm(inputs.value, float("inf"), dim=2, keepdim=True) == 0
-    groups = inputs.query.shape[1] // inputs.key.shape[1]
-    return output.masked_fill_(silent.repeat_interleave(groups, 1), 0.0)
+@functools.lru_cache(maxsize=64)
+def _has_unmasked_tail(sageattn: Callable[..., torch.Tensor], device: torch.device) -> bool:
+    """Values of one must give one. Some builds were mended without a change of version."""
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randn(2, 1, 1, 12, 64, generator=generator, device="cpu")
+    query, key = drawn.to(device, torch.float16)
+    run, request = _kernel_of(sageattn), Request(query, key, torch.ones_like(key))
+    result = on_default_stream(run, request) if query.is_cuda else run(request)
+    return bool(result.out.float().mean() < 0.9)
 
 
 def _is_version_2(platform: Platform) -> bool:
@@ -98,7 +53,7 @@ def _is_version_2(platform: Platform) -> bool:
     return found is not None and not found.version.startswith(("0.", "1."))
 
 
-def _limits(platform: Platform, call: Call) -> Limits:
+def _limits(platform: Platform, spec: CallSpec) -> Limits:
     return Limits(
         devices=("cuda",) if _is_version_2(platform) else ("cuda", "rocm"),
         min_capability=(8, 0),
@@ -109,22 +64,28 @@ def _limits(platform: Platform, call: Call) -> Limits:
     )
 
 
-def _other_faults(platform: Platform, call: Call) -> Iterator[Fault]:
-    yield from _PACKAGE.faults(platform)
+def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
+    yield from _PACKAGE.reasons(platform)
     card = capability(platform)
     if _is_version_2(platform) and card >= (8, 0) and card not in _EXTENSIONS:
         yield "device", f"SageAttention 2 has no kernel for {platform.gpus[0]}.", "Use int8."
 
 
-def _load(platform: Platform, call: Call) -> Kernel:
+def _load(platform: Platform, spec: CallSpec) -> Kernel:
     module = importlib.import_module(_PACKAGE.module)
     version_2 = hasattr(module, "sageattn_qk_int8_pv_fp16_cuda")
     if version_2 and (extension := _EXTENSIONS.get(capability(platform))):
         importlib.import_module(f"sageattention.{extension}")  # the package hides this failure
-    run = functools.partial(_run_version_2 if version_2 else _run_version_1, module.sageattn)
-    guard = _run_in_fp8 if version_2 and capability(platform) >= (8, 9) else _run_in_range
-    source = _PACKAGE.source(platform)
-    return Kernel(functools.partial(guard, run), source, (64, 128), uneven_causal=False)
+    in_fp8 = version_2 and capability(platform) >= (8, 9)
+    tags = [
+        "sage",
+        "sage 2" if version_2 else "sage 1",
+        "sage in FP8" if in_fp8 else "sage in float16",
+    ]
+    if _has_unmasked_tail(module.sageattn, spec.device):
+        tags.append("sage with an unmasked tail")
+    run, source = _kernel_of(module.sageattn), _PACKAGE.source(platform)
+    return Kernel(run, source, (64, 128), tags=tuple(tags), uneven_causal=False)
 
 
 BACKEND = Backend(
@@ -135,5 +96,6 @@ BACKEND = Backend(
     exact=False,
     aliases=("sageattn", "sage_attention", "sage_varlen"),
     requirements=(_PACKAGE,),
-    other_faults=_other_faults,
+    other_reasons=_other_reasons,
+    traceable=False,
 )

@@ -1,86 +1,96 @@
-"""torch's own choice of kernel, kept from building a large score matrix."""
+"""torch's own choice of kernel, kept from its known faults and from a large score matrix.
+
+The choice is asked for once, when the plan is made, and that kernel is then called directly.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
-from attnsel.adapters import chunks, cudnn_plans
-from attnsel.core import masks, torch_private
-from attnsel.core.backend import Backend, Kernel, multiples_of_8
-from attnsel.core.call import Call
-from attnsel.core.fitting import run_fitted
-from attnsel.core.inputs import Arguments, Inputs, is_aligned
+from attnsel.adapters import cudnn, efficient, known_faults, sdpa_flash, sdpa_math
+from attnsel.compat import ops
+from attnsel.core.backend import Backend, Kernel
+from attnsel.core.errors import UnsupportedError
 from attnsel.core.limits import Limits
-from attnsel.core.platform import Platform, capability
+from attnsel.core.platform import Platform
+from attnsel.core.request import Request, Result
+from attnsel.core.spec import CallSpec
+from attnsel.transforms import split
 
 
-def _sdpa(inputs: Inputs) -> torch.Tensor:
-    output: torch.Tensor = torch_private.SDPA(
-        *inputs[:6], scale=inputs.scale, enable_gqa=inputs.grouped
-    )
-    return output
+def run_untouched(request: Request) -> Result:
+    """torch's public SDPA, on a call in any form."""
+    out: torch.Tensor = ops.SDPA(
+        request.query, request.key, request.value, request.attn_mask,
+        request.dropout_p, request.is_causal, scale=request.scale, enable_gqa=request.enable_gqa,
+    )  # fmt: skip
+    return Result(out)
 
 
-def _call(inputs: Inputs) -> torch.Tensor:
-    trains = inputs.query.is_cuda and inputs.needs_gradient and torch_private.is_plain(inputs.query)
-    if trains and torch_private.sdpa_uses_cudnn(*inputs[:6], enable_gqa=inputs.grouped):
-        return cudnn_plans.run_apart(_sdpa, inputs)
-    return _sdpa(inputs)
+_PUBLIC = Kernel(
+    lambda request: run_untouched(replace(request, enable_gqa=request.grouped)),
+    "torch",
+    aligned=False,
+    second_derivatives="raises",
+)
 
 
-def _falls_to_math(inputs: Inputs) -> bool:
-    """False where the user has left math alone on, as second derivatives need."""
-    query, switches = inputs.query, torch_private.sdpa_switches()
-    has_fused = switches[0] if query.is_cpu else query.is_cuda and any(switches)
-    if not has_fused or not torch_private.is_plain(query):
-        return False
-    return torch_private.sdpa_uses_math(*inputs[:6], enable_gqa=inputs.grouped)
+def _as_torch_runs_it(choice: str, platform: Platform, spec: CallSpec) -> Kernel:
+    """torch has found that the kernel takes these heads and head dims."""
+    if platform.accelerator == "cpu":
+        return replace(sdpa_flash.cpu_kernel(), head_dims=(), aligned=False, grouped_kv=True)
+    if platform.accelerator != "cuda":
+        return replace(_PUBLIC, tags=(choice,))
+    if choice == "flash":
+        return sdpa_flash.load(platform, spec)
+    return replace((cudnn if choice == "cudnn" else efficient).load(platform, spec), head_dims=())
 
 
-def needs_no_help(arguments: Arguments) -> bool:
-    query, key, value, mask = arguments[:4]
-    if mask is not None or query.is_nested or not query.dtype == key.dtype == value.dtype:
-        return False
-    if not (query.is_cpu or query.is_cuda) or not torch_private.is_plain(query):
-        return False
-    if torch_private.sdpa_uses_math(*arguments[:6], enable_gqa=arguments.enable_gqa):
-        return False
-    return query.is_cpu or all(map(is_aligned, arguments[:3]))
+def _first_fused(platform: Platform, spec: CallSpec) -> Kernel | None:
+    """A kernel that is switched on, and takes the call once its heads and memory are fitted."""
+    if platform.accelerator == "cpu":
+        fits = spec.enabled.flash and not spec.dropout and not spec.mask_gradient
+        return replace(sdpa_flash.cpu_kernel(), detail="flash") if fits else None
+    unmasked = [] if spec.mask else [sdpa_flash.BACKEND]
+    for backend in (*unmasked, efficient.BACKEND) if platform.accelerator == "cuda" else ():
+        if getattr(spec.enabled, backend.switch) and not backend.rejections(platform, spec):
+            return replace(backend.load(platform, spec), detail=backend.switch)
+    return None
 
 
-def _call_or_chunk(inputs: Inputs) -> torch.Tensor:
-    return chunks.run(inputs) if _falls_to_math(inputs) else _call(inputs)
+def _load_own_choice(platform: Platform, spec: CallSpec) -> Kernel:
+    choice = ops.torch_choice(spec, masked=spec.mask is not None)
+    is_large = spec.scores > split.SCORES_AT_ONCE
+    if choice == "unknown":
+        has_fused = platform.accelerator in ("cuda", "xpu", "cpu")
+        return sdpa_math.in_chunks(_PUBLIC) if is_large and not has_fused else _PUBLIC
+    if choice not in ("math", "none") and not known_faults.refusals(choice, platform, spec):
+        return replace(_as_torch_runs_it(choice, platform, spec), detail=choice)
+    math, on = replace(sdpa_math.kernel(), detail="math"), spec.enabled
+    # With math alone switched on, the user has asked for the whole matrix.
+    if choice == "math" and not (is_large and (on.flash or on.efficient or on.cudnn)):
+        return math
+    return _first_fused(platform, spec) or sdpa_math.in_chunks(math)
 
 
-# Equal heads and head dims, in aligned memory, as every fused kernel wants them.
-_REGULAR = Kernel(_call_or_chunk, "torch", multiples_of_8(2**31), grouped_kv=False)
-
-
-def run(inputs: Inputs) -> torch.Tensor:
-    query, key, _, mask = inputs[:4]
-    if mask is not None and mask.dtype != torch.bool:
-        # The GPU kernels read a bias only in the query's dtype.
-        wide = query.is_cpu and mask.dtype == torch.float32 and query.element_size() == 2
-        inputs = inputs if wide else inputs._replace(mask=masks.additive(mask, query.dtype))
-    if query.is_cuda and query.shape[3] % 8 == 0 and not all(map(is_aligned, inputs[:3])):
-        # torch would pass these to cuDNN, which reads them wrongly and raises nothing.
-        copies = (x.clone(memory_format=torch.contiguous_format) for x in inputs[:3])
-        inputs = inputs.with_tensors(*copies)
-    batch, heads, queries, _ = query.shape
-    is_large = batch * heads * queries * key.shape[2] > chunks.SCORES_AT_ONCE
-    return run_fitted(_REGULAR, inputs) if is_large and _falls_to_math(inputs) else _call(inputs)
-
-
-def _load(platform: Platform, call: Call) -> Kernel:
-    prefers_cudnn = capability(platform)[0] in (9, 10)
-    on_cpu = platform.accelerator == "cpu"
-    return Kernel(run, "torch", zeroes_empty_rows=on_cpu, plans_lengths=prefers_cudnn)
+def _load(platform: Platform, spec: CallSpec) -> Kernel:
+    if spec.opaque:
+        kernel = sdpa_math.kernel() if spec.reshaped else _PUBLIC
+        return replace(kernel, detail=f"its own choice, for {spec.opaque}", wide_bias=True)
+    try:
+        return _load_own_choice(platform, spec)
+    except UnsupportedError:  # this torch lacks the kernel's private op
+        return _PUBLIC
 
 
 BACKEND = Backend(
     "sdpa",
     "PyTorch SDPA",
-    lambda platform, call: Limits(),
+    lambda platform, spec: Limits(),
     _load,
     aliases=("native", "torch", "pytorch", "sdp"),
+    composite=True,
+    competes="off NVIDIA GPUs",  # on those, its kernels compete one by one
 )

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from attnsel.advice.causes import explain
 from attnsel.advice.installs import advice_for
-from attnsel.core.call import Call
 from attnsel.core.errors import Rejection
-from attnsel.core.limits import Fault, Limits, faults
+from attnsel.core.limits import Limits, Reason, reasons_against
 from attnsel.core.platform import Platform, package
+from attnsel.core.spec import CallSpec
 
 if TYPE_CHECKING:
     import torch
 
-    from attnsel.core.inputs import Inputs, Packed
+    from attnsel.core.request import Run, Varlen
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Requirement:
         cuda = platform.runtime if platform.accelerator != "rocm" else None
         return self.install or advice_for(self.distribution, platform.os, platform.torch, cuda)
 
-    def faults(self, platform: Platform) -> Iterator[Fault]:
+    def reasons(self, platform: Platform) -> Iterator[Reason]:
         found = package(platform, self.distribution)
         if found is None:
             yield "package", f"{self.distribution} is not installed.", self._advice(platform)
@@ -52,23 +52,37 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A function, and what it handles itself. Dispatch adapts a call for the rest."""
+    """A function, and what it handles itself. A plan's transforms do the rest."""
 
-    run: Callable[[Inputs], torch.Tensor]
+    run: Run
     source: str
+    """Where it comes from, with a package's version."""
     head_dims: Sequence[int] = ()
-    """The sizes that it takes, from aligned memory. Empty: any size and any layout."""
+    """The sizes that it takes, the same for q, k and v. Empty: any."""
+    detail: str = ""
+    """What the report adds to `source`."""
+    tags: tuple[str, ...] = ()
+    """Its names in the table of known faults."""
+    run_varlen: Callable[[Varlen], torch.Tensor] | None = None
+    aligned: bool = True
+    """Its rows must start on 16-byte boundaries, in tensors that are not broadcast."""
     grouped_kv: bool = True
     uneven_causal: bool = True
     """Causal is aligned top-left when the lengths differ."""
-    key_padding: bool = False
-    """It takes a bool [B or 1, 1, 1, Sk] mask, although it takes no dense one."""
     zeroes_empty_rows: bool = False
+    wide_bias: bool = False
+    """It takes a float mask in another dtype than the query's."""
     float32: bool = False
     """It computes in float32 or wider, from the tensors as they were before autocast."""
-    run_packed: Callable[[Packed], torch.Tensor] | None = None
+    returns_lse: bool = False
     plans_lengths: bool = False
-    """A length that it has not seen costs far more than a mask does."""
+    """It takes about 100 ms to prepare each sequence length that it has not seen."""
+    layout: Literal["query", "sequence-major", "contiguous", "unknown"] = "unknown"
+    """The order of its output's dims in memory."""
+    calls_sdpa: bool = True
+    """It may call torch's public SDPA, which must then not be intercepted again."""
+    second_derivatives: Literal["yes", "raises", "wrong"] = "wrong"
+    """What differentiating its backward does."""
 
 
 def multiples_of_8(limit: int) -> range:
@@ -79,24 +93,34 @@ def multiples_of_8(limit: int) -> range:
 class Backend:
     name: str
     label: str
-    limits: Callable[[Platform, Call], Limits]
-    load: Callable[[Platform, Call], Kernel]
+    limits: Callable[[Platform, CallSpec], Limits]
+    load: Callable[[Platform, CallSpec], Kernel]
     """Called only for a call within the limits. Whatever it raises becomes a rejection."""
     exact: bool = True
     aliases: tuple[str, ...] = ()
     requirements: tuple[Requirement, ...] = ()
-    other_faults: Callable[[Platform, Call], Iterable[Fault]] | None = None
+    other_reasons: Callable[[Platform, CallSpec], Iterable[Reason]] | None = None
     """Replaces the check that every requirement works."""
+    key_mask: bool = False
+    """It takes a bool [B or 1, 1, 1, Sk] mask unread, although it takes no dense one."""
+    traceable: bool = True
+    """A tracer or a torch.func transform can follow it."""
+    composite: bool = False
+    """It can run on ordinary torch ops, which have every kind of derivative."""
+    switch: str = ""
+    """The field of `Switches` with which users keep `auto` from choosing it."""
+    competes: Literal["everywhere", "on GPUs", "off NVIDIA GPUs", "never"] = "on GPUs"
+    """Where `auto` and `fast` time it."""
     fingerprint: str = ""
     """Of a registered function's code. A built-in backend has none."""
 
-    def rejections(self, platform: Platform, call: Call) -> list[Rejection]:
-        limits = self.limits(platform, call)
+    def rejections(self, platform: Platform, spec: CallSpec) -> list[Rejection]:
+        limits = self.limits(platform, spec)
         if not self.exact:
             limits = replace(limits, backward=False)
-        found = list(faults(self.name, limits, platform, call))
-        if self.other_faults is not None:
-            found += self.other_faults(platform, call)
+        found = list(reasons_against(self.name, limits, platform, spec))
+        if self.other_reasons is not None:
+            found += self.other_reasons(platform, spec)
         else:
-            found += (fault for each in self.requirements for fault in each.faults(platform))
-        return [Rejection(self.name, *fault) for fault in found]
+            found += (reason for each in self.requirements for reason in each.reasons(platform))
+        return [Rejection(self.name, *reason) for reason in found]

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from attnsel.core.call import Call, dtype_name
 from attnsel.core.errors import listed
 from attnsel.core.platform import Platform, capability, sm
+from attnsel.core.spec import CallSpec, dtype_name
 
-Fault = tuple[str, str, str]  # subject, reason, fix
+Reason = tuple[str, str, str]  # subject, reason, fix
 
 _DEVICE_NAMES = {
     "cuda": "an NVIDIA GPU",
     "rocm": "an AMD GPU",
     "mps": "an Apple GPU",
+    "xpu": "an Intel GPU",
     "cpu": "a CPU",
 }
 
@@ -24,7 +25,7 @@ class Limits:
     """The defaults accept everything."""
 
     devices: Sequence[str] | None = None
-    """Any of "cuda", "rocm", "mps" and "cpu"."""
+    """Any of "cuda", "rocm", "mps", "xpu" and "cpu"."""
     min_capability: tuple[int, int] | None = None
     max_capability: tuple[int, int] | None = None
     dtypes: Sequence[object] | None = None
@@ -37,7 +38,7 @@ class Limits:
     backward: bool = True
 
 
-def _device_faults(name: str, limits: Limits, platform: Platform) -> Iterator[Fault]:
+def _device_reasons(name: str, limits: Limits, platform: Platform) -> Iterator[Reason]:
     kind = platform.accelerator
     if limits.devices is not None and kind not in limits.devices:
         wanted = listed((_DEVICE_NAMES.get(each, each) for each in limits.devices), "or")
@@ -59,22 +60,24 @@ def _device_faults(name: str, limits: Limits, platform: Platform) -> Iterator[Fa
             yield "device", reason, "Use another backend on this GPU."
 
 
-def _dtype_faults(name: str, limits: Limits, platform: Platform, call: Call) -> Iterator[Fault]:
-    if limits.dtypes is None or call.dtypes is None:
+def _dtype_reasons(
+    name: str, limits: Limits, platform: Platform, spec: CallSpec
+) -> Iterator[Reason]:
+    if limits.dtypes is None or not spec.dtypes:
         return
     allowed = [dtype_name(dtype) for dtype in limits.dtypes]
     wrong: dict[str, list[str]] = {}
-    for tensor, dtype in zip(("query", "key", "value"), call.dtypes, strict=True):
+    for tensor, dtype in zip(("query", "key", "value"), spec.cast_dtypes, strict=True):
         if dtype not in allowed:
             wrong.setdefault(dtype, []).append(tensor)
     seen = [f"{listed(ts)} {'is' if len(ts) == 1 else 'are'} {d}" for d, ts in wrong.items()]
-    if not wrong and len(set(call.dtypes)) > 1 and "float32" not in allowed:
-        seen = [f"query, key and value mix {listed(dict.fromkeys(call.dtypes))}"]
+    if not wrong and len(set(spec.cast_dtypes)) > 1 and "float32" not in allowed:
+        seen = [f"query, key and value mix {listed(dict.fromkeys(spec.cast_dtypes))}"]
     if not seen:
         return
     target = "bfloat16" if "bfloat16" in allowed else allowed[0]
     fix, state = f"Cast the model to {target}.", ""
-    if call.autocast and "float64" not in wrong:
+    if spec.autocast and "float64" not in wrong:
         fix, state = f"Autocast to {target} instead.", " under autocast"
     elif "float32" in wrong:
         device = "cuda" if platform.gpus else platform.accelerator
@@ -86,36 +89,38 @@ def _dtype_faults(name: str, limits: Limits, platform: Platform, call: Call) -> 
     yield "dtype", f"{', '.join(seen)}{state}; {name} needs {listed(allowed, 'or')}.", fix
 
 
-def faults(name: str, limits: Limits, platform: Platform, call: Call) -> Iterator[Fault]:
-    """Every way in which `call`, on the platform's first device, is outside `limits`."""
-    yield from _device_faults(name, limits, platform)
-    yield from _dtype_faults(name, limits, platform, call)
-    if call.head_dim and limits.max_head_dim and call.head_dim > limits.max_head_dim:
+def reasons_against(
+    name: str, limits: Limits, platform: Platform, spec: CallSpec
+) -> Iterator[Reason]:
+    """Every way in which the call, on the platform's first device, is outside `limits`."""
+    yield from _device_reasons(name, limits, platform)
+    yield from _dtype_reasons(name, limits, platform, spec)
+    if limits.max_head_dim and spec.head_dim > limits.max_head_dim:
         yield (
             "head_dim",
-            f"the head dim is {call.head_dim}; {name} takes at most {limits.max_head_dim} here.",
+            f"the head dim is {spec.head_dim}; {name} takes at most {limits.max_head_dim} here.",
             f'Give such layers a fallback: ["{name}", "sdpa"].',
         )
-    if call.mask == "dense" and not limits.dense_mask:
+    if spec.mask_kind == "dense" and not limits.dense_mask:
         yield (
             "mask",
             f"there is a mask that may be more than key padding; {name} takes no other mask.",
             f'Give masked calls a fallback, ["{name}", "sdpa"], or declare mask="padding" '
             "if only padding comes.",
         )
-    elif call.mask_gradient and not limits.mask_gradient:
+    elif spec.mask_gradient and not limits.mask_gradient:
         yield (
             "mask",
             f"the mask needs a gradient; {name} computes none for it.",
             f'Detach the mask, or use a fallback: ["{name}", "sdpa"].',
         )
-    if call.dropout and not limits.dropout:
+    if spec.dropout and not limits.dropout:
         yield (
             "dropout",
-            f"dropout_p is {call.dropout:g}; {name} has no dropout here.",
+            f"dropout_p is {spec.dropout:g}; {name} has no dropout here.",
             "Call model.eval(), set the attention dropout to 0, or use sdpa.",
         )
-    if call.training and not limits.backward:
+    if spec.training and not limits.backward:
         yield (
             "training",
             f"gradients are needed; {name} has no backward here.",

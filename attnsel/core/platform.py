@@ -33,7 +33,7 @@ class Platform:
     """"linux", "windows" or "darwin"."""
     torch: str = ""
     accelerator: str = "cpu"
-    """"cuda", "rocm", "mps", "cpu", or the type of another torch device."""
+    """"cuda", "rocm", "mps", "xpu", "cpu", or the type of another torch device."""
     runtime: str | None = None
     """The CUDA or ROCm version that torch was built for."""
     gpus: tuple[Gpu, ...] = ()
@@ -71,10 +71,3 @@ def package(platform: Platform, name: str) -> Package | None:
 def each_device(platform: Platform) -> list[Platform]:
     """The platform as each of its GPUs sees it."""
     return [replace(platform, gpus=(gpu,)) for gpu in platform.gpus] or [platform]
-
-
-def on_device(platform: Platform, device_type: str, index: int | None) -> Platform:
-    """The platform as a tensor on this torch device sees it."""
-    if device_type == "cuda":
-        return replace(platform, gpus=(platform.gpus[index or 0],))
-    return replace(platform, accelerator=device_type, gpus=())

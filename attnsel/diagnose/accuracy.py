@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from attnsel.adapters.probe import hardware
-from attnsel.adapters.registry import AUTOMATIC
-from attnsel.core.inputs import Arguments
-from attnsel.core.platform import capability, on_device
-from attnsel.dispatch.policy import Policy
-from attnsel.dispatch.run import run_call
-from attnsel.dispatch.site import Site
+from attnsel.adapters.probe import hardware, hardware_of
+from attnsel.autotune import verify
+from attnsel.core.platform import capability
+from attnsel.core.request import Request
+from attnsel.dispatch.caller import NO_LAYER
+from attnsel.dispatch.policy import policy_of
+from attnsel.dispatch.run import attend
+from attnsel.masks.types import Dense
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 _SAMPLED_ROWS, _SAMPLED_HEADS = 512, 4
@@ -35,8 +36,7 @@ def default_device() -> torch.device:
 
 
 def default_half(device: torch.device) -> str:
-    platform = on_device(hardware(), device.type, device.index)
-    return "float16" if (0, 0) < capability(platform) < (8, 0) else "bfloat16"
+    return "float16" if (0, 0) < capability(hardware_of(device)) < (8, 0) else "bfloat16"
 
 
 def gaussian_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensors:
@@ -54,16 +54,15 @@ def run_on(
     name: str, tensors: Tensors, mask: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, str]:
     """The output of exactly this backend, whatever ATTNSEL_BACKEND says, and its kernel's name."""
-    policy = Policy((name,), measure=name in AUTOMATIC)
-    output, choice = run_call(policy, Arguments(*tensors, mask), Site(), training=False)
-    return output, choice.kernel.source if choice.kernel else ""
+    request = Request(*tensors, None if mask is None else Dense(mask))
+    result = attend(request, NO_LAYER, policy_of((name,)))
+    return result.out, result.choice.source if result.choice else ""
 
 
 def relative_error(output: torch.Tensor, tensors: Tensors) -> float:
     """Relative L2 error of unmasked attention, over evenly spaced heads and query rows."""
-    device = "cpu" if output.is_mps else output.device  # MPS has no float64
     heads = slice(None, None, -(-output.shape[1] // _SAMPLED_HEADS))
-    rows = slice(None, None, -(-output.shape[2] // _SAMPLED_ROWS))
-    query, key, value = (x[-1, heads].to(device).double() for x in tensors)
-    expected = (query[:, rows] @ key.mT * query.shape[-1] ** -0.5).softmax(-1) @ value
-    return float((output[-1, heads, rows].to(device) - expected).norm() / expected.norm())
+    request = Request(*(x[-1:, heads] for x in tensors))  # type: ignore[arg-type]
+    rows = verify.spaced_rows(request, _SAMPLED_ROWS)
+    expected = verify.reference(verify.only_rows(request, rows))
+    return verify.relative_error(output[-1:, heads][:, :, rows], expected)

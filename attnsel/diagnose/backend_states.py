@@ -10,10 +10,11 @@ import torch
 from attnsel.adapters.probe import probe
 from attnsel.advice.causes import explain
 from attnsel.core.backend import Backend
-from attnsel.core.call import Call
 from attnsel.core.errors import Rejection, UnsupportedError, one_line
-from attnsel.core.platform import Platform, each_device, on_device
+from attnsel.core.platform import each_device
+from attnsel.core.spec import CallSpec
 from attnsel.diagnose import accuracy
+from attnsel.selection.candidates import rejections_of
 
 _RAGGED = accuracy.Shape(1, 2, 100, 64, 77)
 _TOLERANCE = {True: 0.01, False: 0.08}  # by whether the backend is exact
@@ -50,9 +51,9 @@ def _trial(backend: Backend, device: torch.device) -> State:
     return "works", _with_cause(kernel, kernel)
 
 
-def _state(backend: Backend, platform: Platform, device: torch.device) -> State:
-    platform = on_device(platform, device.type, device.index)
-    rejections = backend.rejections(platform, Call())
+def _state(backend: Backend, device: torch.device) -> State:
+    platform = probe([backend], device)
+    rejections = rejections_of(backend, platform, CallSpec())
     if not rejections:
         return _trial(backend, device)
     on_the_device = [each for each in rejections if each.subject == "device"]
@@ -71,9 +72,7 @@ def examine(backend: Backend) -> dict[str, Any]:
     platform = probe([backend])
     models = {each.gpus: index for index, each in reversed(list(enumerate(each_device(platform))))}
     states = {
-        gpus: _state(
-            backend, platform, torch.device("cuda", index) if gpus else accuracy.default_device()
-        )
+        gpus: _state(backend, torch.device("cuda", index) if gpus else accuracy.default_device())
         for gpus, index in sorted(models.items(), key=lambda item: item[1])
     }
     state, details = max(states.values(), key=lambda each: each[0] == "works")

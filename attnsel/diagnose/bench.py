@@ -12,7 +12,7 @@ import torch
 
 from attnsel.adapters import registry
 from attnsel.adapters.probe import hardware
-from attnsel.core import timing
+from attnsel.autotune import timing
 from attnsel.core.errors import UnsupportedError, UsageError, nearest, one_line
 from attnsel.core.text import table
 from attnsel.diagnose import accuracy

@@ -6,30 +6,32 @@ import contextlib
 import functools
 import math
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 import torch
 
-from attnsel.adapters import chunks, registry
-from attnsel.adapters.probe import autocast_dtype
-from attnsel.core import timing, torch_private
+from attnsel.adapters import registry
+from attnsel.autotune import timing, verify
+from attnsel.compat import state
 from attnsel.core.errors import UnsupportedError, UsageError, one_line
-from attnsel.core.inputs import Arguments, Inputs, normalise
-from attnsel.diagnose import sampled_rows
+from attnsel.core.request import Request
 from attnsel.diagnose.comparison import Comparison, LayerResult
+from attnsel.dispatch import run
+from attnsel.dispatch.caller import NO_LAYER
 from attnsel.dispatch.check import backends as all_backends
+from attnsel.dispatch.context import Context
 from attnsel.dispatch.nonfinite import is_finite
-from attnsel.dispatch.policy import BackendChoice, Policy
-from attnsel.dispatch.run import run_call
-from attnsel.dispatch.site import Site
-from attnsel.routing.install import observing
+from attnsel.dispatch.normalise import normalise
+from attnsel.dispatch.policy import BackendChoice, policy_of
+from attnsel.routing.api import observing
+from attnsel.transforms import split
 
 _SECONDS_TO_TIME = 0.02
+_ROWS = 64
 
 
-def _run(backend: str, inputs: Inputs, training: bool) -> torch.Tensor:
-    arguments = Arguments(*inputs, enable_gqa=inputs.grouped)
-    # Compiled code may have written a new mask into the last one's memory.
-    return run_call(Policy((backend,)), arguments, Site(compiled=True), training)[0]
+def _run(backend: str, request: Request, training: bool) -> torch.Tensor:
+    return run.run(request, NO_LAYER, policy_of((backend,)), Context(training=training)).out
 
 
 class _Observer:
@@ -38,13 +40,24 @@ class _Observer:
         self._milliseconds: dict[Hashable, float] = {}
         self._unusable: set[tuple[str, str]] = set()
 
-    def _time(self, backend: str, inputs: Inputs, training: bool) -> float:
+    def _time(self, backend: str, request: Request, training: bool) -> float:
         """Once for all the layers that send the same kind of call."""
-        layouts = [None if x is None else (x.shape, x.stride(), x.dtype) for x in inputs[:4]]
-        device = inputs.query.device
-        key = (backend, *layouts, inputs[4:6], training, device, autocast_dtype(device.type))
+        layouts = [
+            None if x is None else (x.shape, x.stride(), x.dtype)
+            for x in (*request.tensors, request.attn_mask)
+        ]
+        device = request.query.device
+        key = (
+            backend,
+            *layouts,
+            request.dropout_p,
+            request.is_causal,
+            training,
+            device,
+            state.autocast_dtype(device.type),
+        )
         if key not in self._milliseconds:
-            run = functools.partial(_run, backend, inputs, training)
+            run = functools.partial(_run, backend, request, training)
             seconds = timing.seconds_per_call(run, 1, device)
             if repeats := int(_SECONDS_TO_TIME / max(seconds, 1e-4)):
                 seconds = min(timing.seconds_per_call(run, repeats, device) for _ in range(2))
@@ -54,33 +67,33 @@ class _Observer:
     def _error(
         self,
         backend: str,
-        inputs: Inputs,
+        request: Request,
         training: bool,
         rows: torch.Tensor,
         expected: torch.Tensor,
     ) -> float:
-        scores = inputs.query.shape[:3].numel() * inputs.key.shape[2]
-        if backend == "math" and scores > chunks.SCORES_AT_ONCE:
+        scores = request.query.shape[:3].numel() * request.key.shape[2]
+        if backend == "math" and scores > split.SCORES_AT_ONCE:
             raise UnsupportedError("its whole score matrix is too large at this length.")
-        output = _run(backend, inputs._replace(dropout_p=0.0), training)
+        output = _run(backend, replace(request, dropout_p=0.0), training)
         if not is_finite(output):
             return math.inf
-        return float((output[:, :, rows] - expected).norm() / (expected.norm() or 1))
+        return verify.relative_error(output[:, :, rows], expected)
 
-    def _measure(self, name: str, layer: LayerResult, inputs: Inputs, training: bool) -> None:
-        if not all(map(is_finite, inputs[:3])):
+    def _measure(self, name: str, layer: LayerResult, request: Request, training: bool) -> None:
+        if not all(map(is_finite, request.tensors)):
             layer.bad_inputs = True
             return
-        peak = max(map(abs, torch.stack(inputs.value.aminmax()).tolist()))
+        peak = max(map(abs, torch.stack(request.value.aminmax()).tolist()))
         layer.largest_value = max(layer.largest_value, peak)
-        rows = sampled_rows.rows_of(inputs)
-        expected = sampled_rows.reference(inputs, rows)
+        rows = verify.spaced_rows(request, _ROWS)
+        expected = verify.reference(verify.only_rows(request, rows))
         for backend in self._backends:
             if (name, backend) in self._unusable:
                 continue
             try:
-                error = self._error(backend, inputs, training, rows, expected)
-                time = self._time(backend, inputs, training)
+                error = self._error(backend, request, training, rows, expected)
+                time = self._time(backend, request, training)
             except Exception as failure:
                 refused = isinstance(failure, UnsupportedError)
                 reasons = [each.reason for each in getattr(failure, "rejections", ())] or [
@@ -95,21 +108,18 @@ class _Observer:
                 layer.errors[backend] = max(error, layer.errors.get(backend, 0.0))
                 layer.milliseconds[backend] = time + layer.milliseconds.get(backend, 0.0)
 
-    def __call__(self, name: str, arguments: Arguments, hidden_training: bool) -> None:
-        query = arguments.query
-        if query.is_nested or not torch_private.is_plain(query):
+    def __call__(self, name: str, request: Request, training: bool) -> None:
+        if request.query.is_meta or state.why_opaque(*request.tensors, request.attn_mask):
             return
-        device = query.device
-        training = hidden_training or Inputs(*arguments[:6], 1.0).needs_gradient
         with (
             torch.no_grad(),
-            torch_private.without_dispatch_modes(),
-            timing.keeping_random_state(device),
+            state.without_dispatch_modes(),
+            timing.keeping_random_state(request.query.device),
         ):
-            inputs = normalise(arguments)[0]
-            if inputs.operations and inputs.value.numel():
+            request = normalise(request)[0]
+            if request.query.numel() and request.value.numel():
                 layer = self._comparison.layers.setdefault(name, LayerResult())
-                self._measure(name, layer, inputs, training)
+                self._measure(name, layer, request, training)
 
 
 @contextlib.contextmanager

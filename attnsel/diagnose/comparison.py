@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from attnsel.core.errors import UsageError
 from attnsel.core.text import paragraph, table
-from attnsel.dispatch.record import family
+from attnsel.dispatch.report import family
 
 _LAYERS_SHOWN = 20
 _LARGE_VALUE = 1023  # 64 such values overflow a float16 sum

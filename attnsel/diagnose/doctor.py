@@ -17,6 +17,10 @@ from attnsel.diagnose.supervisor import Worker, WorkerLostError
 
 _SECONDS_FOR_TORCH, _SECONDS_ON_A_GPU, _SECONDS_ON_A_CPU = 120.0, 90.0, 20.0
 _OWN_KERNELS = ("cudnn", "sdpa")
+_PROOFS = {
+    "interception": "SDPA cannot be intercepted, so set_backend is refused",
+    "recompute": "a recompute cannot be recognised, so checkpointed training is refused",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -114,6 +118,18 @@ def _recommended(states: list[dict[str, Any]]) -> dict[str, str]:
     }
 
 
+def _self_test_problems(self_test: dict[str, Any]) -> list[str]:
+    fix = "Upgrade attnsel, or go back to an earlier torch."
+    problems = [
+        f"On this torch, {consequence} ({self_test[proof]}). {fix}"
+        for proof, consequence in _PROOFS.items()
+        if self_test[proof]
+    ]
+    if missing := ", ".join(self_test["missing"]):
+        problems.append(f"This torch has no {missing}. What needs that is refused. {fix}")
+    return problems
+
+
 def run(options: argparse.Namespace) -> dict[str, Any]:
     if options.timeout is not None and not 0 < options.timeout <= 86400:
         raise UsageError(f"--timeout is {options.timeout:g}; pass a positive number of seconds.")
@@ -139,6 +155,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         packages = {p["name"]: p for each in states for p in each.pop("packages", [])}
         platform["packages"] = list(packages.values())
         problems.append(machine.unused_gpu_problem(gpus, platform))
+        problems += _self_test_problems(greeting["self_test"])
     working = {each["name"] for each in states if each["state"] == "works"}
     working |= {"auto", "fast"} if working else set()
     return {
@@ -148,6 +165,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         "nvidia_gpus": gpus,
         "variables": machine.variables(),
         "platform": platform,
+        "self_test": greeting.get("self_test"),
         "backends": states,
         "problems": list(filter(None, [*problems, machine.diffusers_variable_problem()])),
         "unmet": [
@@ -176,6 +194,8 @@ def _facts(result: dict[str, Any]) -> list[tuple[str, str]]:
         facts += [] if platform["gpus"] else [("Device", platform["accelerator"])]
         packages = ", ".join(f"{each['name']} {each['version']}" for each in platform["packages"])
         facts.append(("Packages", packages or "none"))
+        verdicts = (f"{p} {'FAILS' if result['self_test'][p] else 'works'}" for p in _PROOFS)
+        facts.append(("Self-test", ", ".join(verdicts)))
     return facts + [("Variable", f"{name}={value}") for name, value in result["variables"].items()]
 
 

@@ -32,6 +32,15 @@ def _variable_problems() -> list[str]:
     return list(dict.fromkeys(problems))
 
 
+def _self_test() -> dict[str, Any]:
+    """For each proof, why it failed or None. And the private names that this torch lacks."""
+    from attnsel.compat import names, selftest
+    from attnsel.routing.intercept import interception_failure
+
+    proofs = {"interception": interception_failure(), "recompute": selftest.recompute_failure()}
+    return proofs | {"missing": names.missing}
+
+
 def _greeting(required: list[str]) -> dict[str, Any]:
     from attnsel.adapters import probe, registry
 
@@ -39,6 +48,7 @@ def _greeting(required: list[str]) -> dict[str, Any]:
         "platform": dataclasses.asdict(probe.hardware()),
         "names": [backend.name for backend in registry.all_backends()],
         "problems": _variable_problems(),
+        "self_test": _self_test(),
     }
     try:
         return greeting | {"required": required and registry.parse_names(required, " in --require")}

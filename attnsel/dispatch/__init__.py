@@ -1,1 +1,1 @@
-"""Running one call: describe it, select a backend, adapt the inputs, and record what ran."""
+"""One call's way from a Request through its Plan to a Result. Start at run.py."""

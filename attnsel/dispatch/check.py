@@ -8,10 +8,11 @@ import torch
 
 from attnsel.adapters import probe, registry
 from attnsel.core.backend import Backend
-from attnsel.core.call import Call, MaskKind, dtype_name
 from attnsel.core.errors import Rejection, UsageError
 from attnsel.core.platform import Platform, each_device
-from attnsel.dispatch.policy import BackendChoice, MaskPromise, candidates
+from attnsel.core.spec import CallSpec, MaskKind, MaskSpec, dtype_name
+from attnsel.dispatch.policy import BackendChoice, MaskPromise, fixed_order
+from attnsel.selection.candidates import rejections_of
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -42,9 +43,9 @@ def _mask_kind(mask: object) -> MaskKind:
     raise UsageError(f"mask is {mask!r}; pass False, True, 'padding' or None.")
 
 
-def declared_call(
+def declared_spec(
     dtype: object, autocast: object, mask: object, training: object, head_dim: object = None
-) -> Call:
+) -> CallSpec:
     """The call that a user's declarations describe, once they prove valid."""
     if not isinstance(training, bool | None):
         raise UsageError(f"training is {training!r}; pass True or False.")
@@ -54,35 +55,39 @@ def declared_call(
     casting = autocast is not None and autocast is not False
     if casting and name != "float64":
         name = _float_name(autocast, "autocast")
-    return Call(
-        dtypes=None if name is None else (name, name, name),
-        head_dim=head_dim,
-        mask=_mask_kind(mask),
+    kind = _mask_kind(mask)
+    return CallSpec(
+        shapes=() if head_dim is None else ((0, 0, 0, head_dim),) * 3,
+        dtypes=() if name is None else (name,) * 3,
+        mask=None if kind == "none" else MaskSpec(kind),
         training=bool(training),
-        autocast=casting,
+        autocast=name if casting else None,
     )
 
 
-def _on_any_device(backend: Backend, platform: Platform | None, call: Call) -> list[Rejection]:
+def _on_any_device(backend: Backend, platform: Platform | None, spec: CallSpec) -> list[Rejection]:
     devices = each_device(platform or probe.probe([backend]))
-    verdicts = [backend.rejections(device, call) for device in devices]
+    verdicts = [rejections_of(backend, device, spec) for device in devices]
     return verdicts[0] if all(verdicts) else []
 
 
-def rejections_of(names: tuple[str, ...], call: Call, platform: Platform | None) -> list[Rejection]:
+def rejections_of_all(
+    names: tuple[str, ...], spec: CallSpec, platform: Platform | None
+) -> list[Rejection]:
     """Nothing if any of the backends fits; otherwise every reason of each."""
     rejections: list[Rejection] = []
-    for backend in candidates(names, platform or probe.hardware(), call):
-        reasons = _on_any_device(backend, platform, call)
+    machine = platform or probe.hardware()
+    for backend in dict.fromkeys(b for name in names for b in fixed_order(name, machine, spec)):
+        reasons = _on_any_device(backend, platform, spec)
         if not reasons:
             return []
         rejections += reasons
     return rejections
 
 
-def exact_alternatives(call: Call) -> list[str]:
+def exact_alternatives(spec: CallSpec) -> list[str]:
     exact = (backend for backend in registry.all_backends() if backend.exact)
-    return sorted(backend.name for backend in exact if not _on_any_device(backend, None, call))
+    return sorted(backend.name for backend in exact if not _on_any_device(backend, None, spec))
 
 
 def check(
@@ -101,13 +106,13 @@ def check(
     if not isinstance(platform, Platform | None):
         raise UsageError(f"platform is {platform!r}; pass an attnsel.Platform or None.")
     autocast = (platform or probe.probe([])).autocast
-    call = declared_call(dtype, autocast, mask, training, head_dim)
-    return rejections_of(registry.parse_names(backend), call, platform)
+    spec = declared_spec(dtype, autocast, mask, training, head_dim)
+    return rejections_of_all(registry.parse_names(backend), spec, platform)
 
 
 def backends() -> list[BackendInfo]:
     """Every backend and whether this machine can run it. This imports the optional packages."""
     return [
-        BackendInfo(each.name, each.label, each.exact, _on_any_device(each, None, Call()))
+        BackendInfo(each.name, each.label, each.exact, _on_any_device(each, None, CallSpec()))
         for each in registry.all_backends()
     ]

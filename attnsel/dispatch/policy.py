@@ -6,14 +6,17 @@ import enum
 import functools
 import logging
 import os
+import string
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 from attnsel.adapters import registry, sdpa_flash
 from attnsel.core.backend import Backend
-from attnsel.core.call import Call
 from attnsel.core.errors import UsageError
 from attnsel.core.platform import Platform
+from attnsel.core.spec import CallSpec
+from attnsel.selection.candidates import is_switched_on
 
 BackendChoice = str | enum.Enum | Sequence[str | enum.Enum]
 MaskPromise = bool | Literal["padding"] | None
@@ -25,25 +28,54 @@ _SWITCH = dict.fromkeys(("1", "on", "true", "yes"), True)
 _SWITCH |= dict.fromkeys(("0", "off", "false", "no"), False)
 NONFINITE_VARIABLE = "ATTNSEL_ON_NONFINITE"
 _REACTIONS: dict[str, OnNonFinite] = {"retry": "retry", "raise": "raise", "none": None, "off": None}
+_ACCEPT_TORCH = frozenset(("sdpa", *registry.AUTOMATIC))
+_LONG = 2048  # queries and keys that repay quantising them
 _T = TypeVar("_T")
 _logger = logging.getLogger("attnsel")
 
 
-class Policy(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Policy:
+    """Made by `policy_of` alone, so that equal policies are one object, which hashes quickly."""
+
     names: tuple[str, ...]
-    mask: MaskPromise = None
-    measure: bool = False
+    mask: MaskPromise
+    measure: bool
     """`auto` and `fast` time their candidates instead of following a fixed order."""
-    on_nonfinite: OnNonFinite = None
+    on_nonfinite: OnNonFinite
+    training: bool
+    """No call is lossy while gradients are enabled."""
+    follows_switches: bool
+    """It names `sdpa`, `auto` or `fast`, which heed `sdpa_kernel` and accept torch's own SDPA."""
 
     @property
     def automatic(self) -> bool:
         return all(name in registry.AUTOMATIC for name in self.names)
 
     @property
-    def is_hands_off(self) -> bool:
-        """torch's own kernel would satisfy it, with nothing to verify."""
-        return self.automatic and self.mask in (None, True) and self.on_nonfinite is None
+    def starts_with_torch(self) -> bool:
+        return self.names[0] in _ACCEPT_TORCH
+
+    @property
+    def falls_through(self) -> bool:
+        return len(self.names) > 1 or self.automatic
+
+
+@functools.cache
+def _interned(*fields: Any) -> Policy:
+    return Policy(*fields)
+
+
+def policy_of(
+    names: tuple[str, ...],
+    mask: MaskPromise = None,
+    on_nonfinite: OnNonFinite = None,
+    training: bool = False,
+    measure: bool = True,
+) -> Policy:
+    return _interned(
+        names, mask, measure, on_nonfinite, training, not _ACCEPT_TORCH.isdisjoint(names)
+    )
 
 
 @functools.cache
@@ -66,7 +98,7 @@ def requested_names(choice: BackendChoice) -> tuple[str, ...]:
 
 def _setting(variable: str, meanings: dict[str, _T], default: _T, choices: str) -> _T:
     text = os.environ.get(variable, "")
-    setting = text.strip(" \"'").lower()
+    setting = text.strip(string.whitespace + "\"'").lower()
     if setting and setting not in meanings:
         raise UsageError(f"{variable} is {text!r}; set it to {choices}.")
     return meanings.get(setting, default)
@@ -84,27 +116,31 @@ def _requested_reaction(on_nonfinite: OnNonFinite) -> OnNonFinite:
 def with_names(policy: Policy, names: tuple[str, ...]) -> Policy:
     automatic = "auto" in names or "fast" in names
     measure = automatic and _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
-    return Policy(names, policy.mask, measure, policy.on_nonfinite)
+    return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure)
 
 
 def requested_policy(
-    choice: BackendChoice, mask: MaskPromise = None, on_nonfinite: OnNonFinite = None
+    choice: BackendChoice,
+    mask: MaskPromise = None,
+    on_nonfinite: OnNonFinite = None,
+    training: bool = False,
 ) -> Policy:
-    options = Policy((), mask, False, _requested_reaction(on_nonfinite))
+    options = policy_of((), mask, _requested_reaction(on_nonfinite), training)
     return with_names(options, requested_names(choice))
 
 
-def _automatic_order(name: str, platform: Platform, call: Call) -> list[str]:
-    lossy = ["int8_fp8", "int8"] if name == "fast" and call.long and platform.gpus else []
-    if sdpa_flash.is_built_in(platform):
-        return [*lossy, "sdpa"]
-    # Such a torch, as on Windows, would settle for its slowest fused kernel.
-    return [*lossy, *(["flash"] if call.mask == "none" else []), "cudnn", "sdpa"]
+def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
+    is_long = bool(spec.shapes) and min(spec.queries, spec.keys) >= _LONG
+    names = ["int8_fp8", "int8"] if name == "fast" and is_long and platform.gpus else []
+    if not sdpa_flash.is_built_in(platform):
+        # Such a torch, as on Windows, would settle for its slowest fused kernel.
+        names += ["flash", "cudnn"] if spec.mask_kind == "none" else ["cudnn"]
+    backends = map(registry.backend_named, [*names, "sdpa"])
+    return [each for each in backends if is_switched_on(each, spec)]
 
 
-def candidates(names: tuple[str, ...], platform: Platform, call: Call) -> list[Backend]:
-    """The backends to try, in order."""
-    expanded: list[str] = []
-    for name in names:
-        expanded += _automatic_order(name, platform, call) if name in registry.AUTOMATIC else [name]
-    return [registry.backend_named(name) for name in dict.fromkeys(expanded)]
+def fixed_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
+    """The backends that a name stands for, when nothing is measured."""
+    if name in registry.AUTOMATIC:
+        return _automatic_order(name, platform, spec)
+    return [registry.backend_named(name)]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from attnsel.adapters import registry
 from attnsel.core.errors import UsageError, nearest
 from attnsel.dispatch.policy import BackendChoice, announce
-from attnsel.dispatch.record import family
+from attnsel.dispatch.report import family
 
 Rules = Mapping[str, BackendChoice] | None
 VARIABLE = "ATTNSEL_RULES"

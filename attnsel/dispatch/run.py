@@ -1,181 +1,129 @@
-"""One attention call, from SDPA's arguments to its result."""
+"""The one way through: Request -> typed mask -> CallSpec -> Plan -> Result -> record."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from dataclasses import replace
+from collections.abc import Sequence
 
-import torch
+from attnsel.adapters import sdpa
+from attnsel.compat import checkpoint, intercept, state
+from attnsel.core.errors import AttnselError, Rejection, UnsupportedError, one_line
+from attnsel.core.request import Request, Result
+from attnsel.dispatch import nonfinite, opaque
+from attnsel.dispatch.caller import Caller
+from attnsel.dispatch.context import Context, context_of
+from attnsel.dispatch.normalise import normalise, validate
+from attnsel.dispatch.plan import Plan, ReadMask, make_plan, plans, replay_plan
+from attnsel.dispatch.policy import Policy, policy_of
+from attnsel.masks.classify import with_mask_read
+from attnsel.selection.candidates import is_out_of_memory
+from attnsel.selection.describe import describe
 
-from attnsel.adapters.probe import autocast_dtype
-from attnsel.adapters.registry import AUTOMATIC
-from attnsel.core import masks, torch_private
-from attnsel.core.call import Call, dtype_name
-from attnsel.core.errors import Rejection, UnsupportedError, unsupported
-from attnsel.core.inputs import Arguments, Inputs, normalise
-from attnsel.core.mask_reading import NO_MASK, UNREAD_PADDING, Reading
-from attnsel.dispatch import head_start, looks, masking, padded, shortcuts
-from attnsel.dispatch.adapt import widened
-from attnsel.dispatch.measured import automatic
-from attnsel.dispatch.measured.automatic import Outcome
-from attnsel.dispatch.policy import Policy
-from attnsel.dispatch.select import Choice, alternatives, select
-from attnsel.dispatch.site import Site
-
-_LONG = 2048
-_name = functools.cache(dtype_name)
+_FP32 = policy_of(("fp32",))
 
 
-def cast_like_autocast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    if dtype is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
-        return tensor
-    return tensor.to(dtype)
+def attend(
+    request: Request, caller: Caller, policy: Policy | None, grad_enabled: bool = False
+) -> Result:
+    """Run one call. Compiled code, which hides whether gradients are enabled, says so itself."""
+    context = context_of(request, caller, policy, grad_enabled)
+    if context.recomputing:
+        policy = context.policy
+    elif caller.observer is not None:
+        with intercept.not_intercepting():
+            caller.observer(request, context.training)
+    if policy is None:
+        with intercept.not_intercepting():
+            return sdpa.run_untouched(request)
+    if policy.on_nonfinite is None:
+        return run(request, caller, policy, context)
+    first = functools.partial(run, caller=caller, policy=policy, context=context)
+    alone = Context(context.opaque, context.training)
+    retry = functools.partial(run, caller=caller, policy=_FP32, context=alone)
+    return nonfinite.run_guarded(first, retry, request, caller, policy, context)
 
 
-def result_dtype(query: torch.dtype, key: torch.dtype, value: torch.dtype) -> torch.dtype:
-    """Of mixed inputs the narrowest, which is the dtype that the rest of the model is in."""
-    narrowest = value
-    for dtype in (query, key):
-        narrowest = dtype if dtype.itemsize < narrowest.itemsize else narrowest
-    return narrowest
+def run(request: Request, caller: Caller, policy: Policy, context: Context) -> Result:
+    shape = None
+    if context.opaque and (plan := opaque.plan_for(policy, context.opaque, caller)):
+        return _execute(plan, request, caller, context)
+    query, key = request.query.shape, request.key.shape
+    if (
+        request.mask is not None
+        or context.opaque
+        or not (len(query) == len(key) == 4 and key == request.value.shape)
+        or not (query[0] == key[0] and query[1] == key[1])
+    ):
+        request, shape = normalise(request)
+    request, plan = _planned(request, caller, policy, context)
+    try:
+        result = _execute(plan, request, caller, context)
+    except Exception as failure:
+        result = _fall_through(failure, plan, request, caller, context)
+    return result if shape is None else result.reshaped(shape)
 
 
-def _describe(inputs: Inputs, dtypes: list[torch.dtype], autocast: bool, training: bool) -> Call:
-    query, key, value, mask = inputs[:4]
-    device = query.device
-    return Call(
-        dtypes=(_name(dtypes[0]), _name(dtypes[1]), _name(dtypes[2])),
-        head_dim=max(query.shape[3], value.shape[3]),
-        mask="none" if mask is None else "dense",
-        training=training or inputs.needs_gradient,
-        dropout=inputs.dropout_p,
-        causal=inputs.is_causal,
-        mask_gradient=mask is not None and mask.requires_grad and torch.is_grad_enabled(),
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-        autocast=autocast,
-        long=min(query.shape[2], key.shape[2]) >= _LONG,
-        device=(device.type, device.index),
+def _planned(
+    request: Request,
+    caller: Caller,
+    policy: Policy,
+    context: Context,
+    failures: Sequence[Rejection] = (),
+) -> tuple[Request, Plan]:
+    """The call's plan: its checkpoint's, else the cache's, else a new one."""
+    spec = describe(
+        request, context.training, policy.follows_switches, context.opaque, context.reentrant
     )
+    key = (context.forward or policy, spec)
+    plan = None if failures else plans.get(key)
+    if plan is None:
+        with state.isolated():
+            validate(request)
+            if context.forward is not None:
+                plan = replay_plan(context.forward, request, spec, caller)
+            else:
+                plan = make_plan(policy, request, spec, caller, failures)
+        if plan.lasting:
+            plans.put(key, plan)
+    if isinstance(plan, ReadMask):
+        return _planned(with_mask_read(request), caller, policy, context, failures)
+    return request, plan
 
 
-def _refusal(choice: Choice, call: Call, site: Site) -> UnsupportedError:
-    rejections = list(choice.skipped)
-    weights = site.float32_weights() if "float32" in (call.dtypes or ()) else []
-    for index, rejection in enumerate(rejections):
-        if weights and rejection.subject == "dtype":
-            reason = (
-                f"{rejection.reason}\n    This layer has float32 weights: {', '.join(weights)}."
-            )
-            rejections[index] = replace(rejection, reason=reason)
-    return unsupported(rejections, site.name, alternatives(call))
+def _execute(plan: Plan, request: Request, caller: Caller, context: Context) -> Result:
+    checkpoints = context.checkpoints
+    result = plan.run(request) if checkpoints is None else checkpoints.run(plan, request)
+    result.choice = plan.choice
+    caller.record.calls[plan.choice] += 1
+    return result
 
 
-def native_sdpa(arguments: Arguments) -> torch.Tensor:
-    output: torch.Tensor = torch_private.SDPA(
-        *arguments[:6], scale=arguments.scale, enable_gqa=arguments.enable_gqa
-    )
-    return output
+def _may_fall_through(failure: Exception, context: Context) -> bool:
+    is_checkpoints_own = type(failure).__module__ == checkpoint.MODULE  # as when it stops early
+    is_the_kernels = not (isinstance(failure, AttnselError) or is_checkpoints_own)
+    return is_the_kernels and not is_out_of_memory(failure) and context.forward is None
 
 
-def _run_natively(policy: Policy, arguments: Arguments, site: Site) -> tuple[torch.Tensor, Choice]:
-    if not {"sdpa", "auto", "fast"}.intersection(policy.names):
-        reason, fix = "query is a nested tensor.", "Pad the batch and pass a mask, or use sdpa."
-        if not arguments.query.is_nested:
-            reason, fix = "query is a DTensor.", "Pass each rank's local tensors, or use sdpa."
-        raise unsupported(
-            [Rejection(name, "layout", reason, fix) for name in policy.names], site.name
-        )
-    return native_sdpa(arguments), select(("sdpa",), Call())
-
-
-def _may_measure(inputs: Inputs) -> bool:
-    return (
-        inputs.operations > 0
-        and inputs.value.numel() > 0
-        and all(map(torch_private.is_plain, inputs[:3]))
-        and any(torch_private.sdpa_switches())
-        and not torch_private.wants_repeatable_results()
-    )
-
-
-def _run_chosen(
-    policy: Policy, inputs: Inputs, call: Call, reading: Reading, site: Site
-) -> Outcome:
-    notes, final = None, True
-    if policy.measure and _may_measure(inputs):
-        place = min(policy.names.index(n) for n in AUTOMATIC if n in policy.names)
-        named = select(policy.names[:place], call)
-        if named.kernel is None:
-            name = policy.names[place]
-            result = automatic.run(name, widened(inputs, call), call, reading, named.skipped, site)
-            if isinstance(result, Outcome):
-                return result
-            notes, final = result, result is not None
-            # A lossy backend that has not won its race is not fallen back on.
-            policy = policy._replace(names=(*policy.names[:place], "auto"))
-    choice = select(policy.names, call)
-    if choice.kernel is None:
-        raise _refusal(choice, call, site)
-    ways = padded.ways(choice, inputs, reading)
-    cheap = len(ways) > 1 and "mask" in ways and not looks.is_repaid(inputs, call)
-    inputs = widened(inputs, call, choice.kernel.float32)
-    output = padded.run_masked(choice.kernel, "mask" if cheap else ways[0], inputs, reading)
-    return Outcome(output, notes.reported(choice) if notes else choice, final)
-
-
-def _run_with_mask(
-    policy: Policy, inputs: Inputs, call: Call, source: torch.Tensor | None, site: Site
-) -> Outcome:
-    """`source` is the caller's own mask."""
-    mask = inputs.mask
-    assert mask is not None
-
-    def run(reading: Reading) -> Outcome:
-        if rejection := masking.broken_promise(policy, reading, mask):
-            raise unsupported([rejection], site.name)
-        return _run_chosen(policy, *masking.simplify(inputs, call, reading), site)
-
-    if (reading := masking.without_a_look(policy, inputs, call)) is not None:
-        outcome = run(reading)
-        goes_as_it_is = reading is UNREAD_PADDING and mask.shape[3] > 1
-        return outcome._replace(final=outcome.final and goes_as_it_is)
-    lengths = (inputs.query.shape[2], inputs.key.shape[2])
-    look = looks.Look(mask, lengths, None if site.compiled else source, site.layer)
-    return head_start.run_with(look, run, policy, inputs, call, site)._replace(final=False)
-
-
-def run_call(
-    policy: Policy, arguments: Arguments, site: Site, training: bool
-) -> tuple[torch.Tensor, Choice]:
-    """`training` marks a call that is part of training although its tensors do not show it."""
-    if getattr(arguments.query, "is_nested", False) or hasattr(arguments.query, "device_mesh"):
-        return _run_natively(policy, arguments, site)
-    signature = (
-        None
-        if site.pins and site.pins.candidates
-        else shortcuts.signature(policy, arguments, (training, site.is_eager_layer))
-    )
-    if (shortcut := shortcuts.known.get(signature)) is not None:
-        return shortcut.kernel(Inputs(*arguments[:6], shortcut.scale)), shortcut.choice
-
-    inputs, shape = normalise(arguments)
-    autocast = autocast_dtype(inputs.query.device.type)
-    dtypes = [autocast if autocast and x.dtype != torch.float64 else x.dtype for x in inputs[:3]]
-    call = _describe(inputs, dtypes, autocast is not None, training)
-    if inputs.mask is not None:
-        idle = inputs.mask.requires_grad and not torch.is_grad_enabled()
-        mask = masks.compact(inputs.mask.detach() if idle else inputs.mask)
-        inputs = inputs._replace(mask=cast_like_autocast(mask, autocast))
-
-    with torch_private.without_autocast() if autocast else contextlib.nullcontext():
-        if inputs.mask is None:
-            outcome = _run_chosen(policy, inputs, call, NO_MASK, site)
-        else:
-            outcome = _run_with_mask(policy, inputs, call, arguments.attn_mask, site)
-    output, choice = outcome.output.to(result_dtype(*dtypes)), outcome.choice
-    if signature is not None and outcome.final and choice.kernel is not None:
-        uncast = {x.dtype for x in inputs[:3]} == {output.dtype} and not choice.kernel.float32
-        if uncast:
-            shortcuts.remember(signature, choice, arguments, inputs, autocast is not None)
-    return output if output.shape == shape else output.reshape(shape), choice
+def _fall_through(
+    failure: Exception, plan: Plan, request: Request, caller: Caller, context: Context
+) -> Result:
+    """A list, `auto` and `fast` pass over a kernel that cannot launch, for this CallSpec."""
+    failures: list[Rejection] = []
+    failed_plans: list[Plan] = []
+    while _may_fall_through(failure, context):
+        reason = f"it raised {one_line(failure)}"
+        failures.append(Rejection(plan.choice.backend, "trial", reason, "Run `attnsel doctor`."))
+        failed_plans.append(plan)
+        try:
+            request, plan = _planned(request, caller, plan.policy, context, failures)
+            return _execute(plan, request, caller, context)
+        except UnsupportedError as refusal:
+            # If no backend is left, the call itself may be at fault, and none is passed over.
+            for each in failed_plans:
+                plans.pop((each.policy, each.spec), None)
+            if context.opaque:
+                raise refusal from failure
+            break
+        except Exception as next_failure:
+            failure = next_failure
+    raise failure

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from attnsel.kernels.variants import Kind, empty_output, proven_variant
+from attnsel.kernels.variants import KernelKey, empty_output, proven_variant
 
 
 def _require_valid(
@@ -47,8 +47,10 @@ def attend(
 ) -> torch.Tensor:
     """Attention over [B, H, S, D]. `keep` is a bool [B or 1, Sk] of the keys to attend to."""
     _require_valid(query, key, value, keep, is_causal)
-    kind = Kind(query.device, query.dtype, query.shape[3], fp8, is_causal, keep is not None)
-    variant, failures = proven_variant(kind)
+    kernel_key = KernelKey(
+        query.device, query.dtype, query.shape[3], fp8, is_causal, keep is not None
+    )
+    variant, failures = proven_variant(kernel_key)
     if variant is None:
         raise RuntimeError(f"attnsel: no INT8 kernel works here: {'; '.join(failures)}.")
     if not query.is_cuda or query.get_device() == torch.cuda.current_device():

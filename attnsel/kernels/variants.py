@@ -86,7 +86,7 @@ def card_of(device: torch.device) -> Card:
     return Card(properties.name, capability, properties.multi_processor_count)
 
 
-class Kind(NamedTuple):
+class KernelKey(NamedTuple):
     """Everything that a kernel is compiled for."""
 
     device: torch.device
@@ -97,22 +97,26 @@ class Kind(NamedTuple):
     masked: bool
 
 
-def _trial_error(variant: Variant, kind: Kind) -> float:
+def _trial_error(variant: Variant, kernel_key: KernelKey) -> float:
     generator = torch.Generator().manual_seed(0)
     query, key, value = (
-        torch.randn(1, 2, length, kind.head_dim, generator=generator, device="cpu").to(kind.dtype)
+        torch.randn(1, 2, length, kernel_key.head_dim, generator=generator, device="cpu").to(
+            kernel_key.dtype
+        )
         for length in (200, 333, 333)
     )
     keep = torch.arange(333, device="cpu")[None] % 5 != 2
-    scale = kind.head_dim**-0.5
+    scale = kernel_key.head_dim**-0.5
     scores = query.double() @ key.double().mT * scale
-    if kind.masked:
+    if kernel_key.masked:
         scores.masked_fill_(~keep, float("-inf"))
-    if kind.causal:
+    if kernel_key.causal:
         scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), float("-inf"))
     expected = scores.softmax(-1) @ value.double()
-    query, key, value, keep = (x.to(kind.device) for x in (query, key, value, keep))
-    actual = variant(query, key, value, keep if kind.masked else None, kind.causal, scale)
+    query, key, value, keep = (x.to(kernel_key.device) for x in (query, key, value, keep))
+    actual = variant(
+        query, key, value, keep if kernel_key.masked else None, kernel_key.causal, scale
+    )
     return float((actual.cpu() - expected).norm() / expected.norm())
 
 
@@ -125,15 +129,15 @@ def _root_cause(error: BaseException) -> str:
 
 
 @functools.cache
-def proven_variant(kind: Kind) -> tuple[Variant | None, tuple[str, ...]]:
+def proven_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, ...]]:
     """The fastest variant that compiles and is right on this device, and why not the others."""
-    if kind.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if kernel_key.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("attnsel: run this call once before capturing it in a CUDA graph.")
     failures = []
-    for variant in variants(card_of(kind.device), kind.head_dim, kind.fp8):
+    for variant in variants(card_of(kernel_key.device), kernel_key.head_dim, kernel_key.fp8):
         try:
-            with torch.cuda.device(kind.device if kind.device.type == "cuda" else -1):
-                error = _trial_error(variant, kind)
+            with torch.cuda.device(kernel_key.device if kernel_key.device.type == "cuda" else -1):
+                error = _trial_error(variant, kernel_key)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import types
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from attnsel.core import torch_private
+from attnsel.compat import intercept, ops
 from attnsel.routing.route import FUSED_LAYERS
 
 _ATTENTION_NAMES = {
@@ -33,12 +35,18 @@ _IGNORED_BASES = (
 )
 
 
+missed: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+"""The methods that were seen to call SDPA although no search had found them."""
+
+
 class Layer(NamedTuple):
     name: str
     module: nn.Module
     methods: tuple[str, ...]
     has_compiled_parts: bool
     """It reaches SDPA through a function that the user compiled."""
+    reaches_sdpa: bool = True
+    """False if it is routed only so that all the instances of its class keep sharing one."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,12 +58,20 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return names.union(*inner)
 
 
+def _imported_by(function: types.FunctionType, names: frozenset[str]) -> Iterator[object]:
+    """The modules that an import inside the function may name, if they are loaded."""
+    package = function.__globals__.get("__package__") or ""
+    for name in names:
+        yield from (sys.modules.get(each) for each in (name, f"{package}.{name}"))
+
+
 def _referenced_by(function: types.FunctionType) -> Iterator[object]:
     yield vars(function).get("__wrapped__")
     if str(function.__globals__.get("__name__")).startswith("torch."):
         return
     names = _names_in(function.__code__)
     found = [function.__globals__.get(name) for name in names]
+    found += _imported_by(function, names)
     found += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
@@ -89,7 +105,7 @@ def _next_steps(target: object) -> list[object]:
 
 
 def _names_attention(target: object) -> bool:
-    if target is torch_private.SDPA or target is F.multi_head_attention_forward:
+    if target is ops.SDPA or target is F.multi_head_attention_forward:
         return True
     return isinstance(target, types.FunctionType) and bool(
         target.__name__ in _ATTENTION_NAMES or _names_in(target.__code__) & _ATTENTION_NAMES
@@ -126,16 +142,17 @@ class _Search:
 
 def _reaching(paths: dict[str, list[object]]) -> tuple[set[str], bool]:
     """The names that have a path, and whether any path passes through compiled code."""
-    compiled = any(torch_private.is_compiled(step) for path in paths.values() for step in path)
+    compiled = any(intercept.is_compiled(step) for path in paths.values() for step in path)
     return {name for name, path in paths.items() if path}, compiled
 
 
-@functools.lru_cache(maxsize=1024)
-def _scan_class(kind: type) -> tuple[dict[str, frozenset[str]], set[str], bool]:
+_Scan = tuple[dict[str, frozenset[str]], set[str], bool]
+
+
+def _scan_class(kind: type, search: _Search) -> _Scan:
     """The names that each method uses, the methods that reach SDPA, and if any is compiled."""
     uses: dict[str, frozenset[str]] = {}
     paths: dict[str, list[object]] = {}
-    search = _Search()
     for base in kind.__mro__:
         if base is nn.Module or "_attnsel_base" in vars(base):
             continue
@@ -151,30 +168,38 @@ def _scan_class(kind: type) -> tuple[dict[str, frozenset[str]], set[str], bool]:
     return uses, *_reaching(paths)
 
 
-def _layer(name: str, module: nn.Module, search: _Search) -> Layer | None:
-    kind: type = type(module)
-    uses, found, compiled = _scan_class(kind)
+def own_class(module: nn.Module) -> type:
+    """The module's class, whether or not it is routed."""
+    kind: type = vars(type(module)).get("_attnsel_base", type(module))
+    return kind
+
+
+def _layer(name: str, module: nn.Module, scan: _Scan, search: _Search) -> Layer:
+    kind, (uses, found, compiled) = own_class(module), scan
     used = frozenset({"forward"}).union(*uses.values())
     attributes = {n: search.path(value) for n, value in vars(module).items() if n in used}
     reaching, compiled_attribute = _reaching(attributes)
-    reaching |= found
+    reaching |= found | missed.get(kind, set())
     if hasattr(module, "set_processor") or isinstance(module, FUSED_LAYERS):
         reaching.add("forward")  # a processor may be replaced by one that calls SDPA
     # Every caller counts too: checkpoint(self._forward) comes back in below forward.
     while callers := {each for each, names in uses.items() if names & reaching} - reaching:
         reaching |= callers
-    if not reaching:
-        return None
     methods = {n for n in reaching if inspect.isfunction(inspect.getattr_static(kind, n, None))}
     ordered = tuple(sorted(methods | {"forward", "__call__"}))
-    return Layer(name or kind.__name__, module, ordered, compiled or compiled_attribute)
+    return Layer(
+        name or kind.__name__, module, ordered, compiled or compiled_attribute, bool(reaching)
+    )
 
 
 def find_layers(model: nn.Module, prefix: str = "") -> list[Layer]:
+    """Nothing is kept between searches, since a class or a helper may have been patched."""
     search = _Search()
-    layers = (
-        _layer(torch_private.plain_name(name), module, search)
+    scan = functools.cache(lambda kind: _scan_class(kind, search))
+    layers = [
+        _layer(intercept.plain_name(name), module, scan(own_class(module)), search)
         for name, module in model.named_modules(prefix=prefix)
-        if not isinstance(module, torch_private.CompiledModule)
-    )
-    return [layer for layer in layers if layer is not None]
+        if not isinstance(module, intercept.CompiledModule)
+    ]
+    kinds = {own_class(layer.module) for layer in layers if layer.reaches_sdpa}
+    return [layer for layer in layers if own_class(layer.module) in kinds]

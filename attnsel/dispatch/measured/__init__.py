@@ -1,1 +1,0 @@
-"""`auto` and `fast`: checking and timing the candidates, and remembering the winner."""

@@ -1,0 +1,122 @@
+"""What ran where, and why not the others."""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+
+from attnsel.core.errors import Rejection
+from attnsel.core.request import Choice
+from attnsel.core.text import table
+
+_MOST_CHOICES = 64
+
+
+choice_of = functools.lru_cache(maxsize=1024)(Choice)
+
+
+class _Calls(dict[Choice, int]):
+    def __missing__(self, choice: Choice) -> int:
+        """In a long run, the oldest choices lose their reasons and keep their counts."""
+        if len(self) >= _MOST_CHOICES:
+            for old in list(self)[: _MOST_CHOICES // 2]:
+                count, bare = self.pop(old, 0), choice_of(old.backend, old.source)
+                self[bare] = self.get(bare, 0) + count
+        return self.get(choice, 0)
+
+
+class Record:
+    """One layer's calls."""
+
+    def __init__(self, warned: set[str] | None = None) -> None:
+        """The layers of one model share `warned`, so that a warning comes once."""
+        self.calls = _Calls()
+        self.not_routed: dict[str, int] = {}
+        """Attention that went past attnsel: how, and how often if that is known."""
+        self.left_to_torch_when_compiled = False
+        self.retries = self.failed_retries = 0
+        self._warned = set() if warned is None else warned
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"attnsel: {message}", stacklevel=1)
+
+    def note_not_routed(self, layer: str, how: str, fix: str, count: int = 0) -> None:
+        if not self.not_routed:
+            self.warn_once(f"{family(layer)} {how}, so the backend did not apply. {fix}")
+        self.not_routed[how] = self.not_routed.get(how, 0) + count
+
+
+def family(layer_name: str) -> str:
+    """blocks.*.attn for blocks.7.attn."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", layer_name)
+
+
+def _calls(records: Iterable[Record]) -> dict[str, int]:
+    calls: Counter[str] = Counter()
+    for record in records:
+        for choice, count in list(record.calls.items()):
+            calls[choice.backend] += count
+    return dict(calls)
+
+
+def _table_of(layers: dict[str, Record]) -> str:
+    """One row for each backend in each family of layers."""
+    names: dict[tuple[str, str, str], set[str]] = {}
+    counts: Counter[tuple[str, str, str]] = Counter()
+    for name, record in layers.items():
+        group = family(name)
+        rows = Counter[tuple[str, str, str]]()
+        for choice, count in list(record.calls.items()):
+            rows[group, choice.backend, choice.source] += count
+        for how, count in list(record.not_routed.items()):
+            rows[group, "not routed", how] = count
+        if record.left_to_torch_when_compiled:
+            rows[group, "sdpa", "left to torch, in compiled code"] = 0
+        for row, count in (rows or {(group, "-", "no call yet"): 0}).items():
+            names.setdefault(row, set()).add(name)
+            counts[row] += count
+    return table(
+        ["Layers", "Backend", "Calls", "Kernel"],
+        [
+            [
+                min(each) if len(each) == 1 else f"{row[0]} ({len(each)})",
+                row[1],
+                counts[row] or "-",  # what was not counted gets no number
+                row[2],
+            ]
+            for row, each in names.items()
+        ],
+    )
+
+
+class Report:
+    """A snapshot of a model's attention calls since its backend was set. Print it."""
+
+    def __init__(self, layers: dict[str, Record]) -> None:
+        self.calls: dict[str, int] = _calls(layers.values())
+        """Calls for each backend."""
+        self.layers: dict[str, dict[str, int]] = {n: _calls([r]) for n, r in layers.items()}
+        """The same for each layer."""
+        skipped = (each for r in layers.values() for c in list(r.calls) for each in c.skipped)
+        self.skipped: list[Rejection] = list(dict.fromkeys(skipped))
+        """Why backends earlier in the list, or candidates of `auto` and `fast`, did not run."""
+        self.retries: dict[str, int] = {n: r.retries for n, r in layers.items() if r.retries}
+        """For each layer, the calls that were not finite and ran again on fp32."""
+        self._failed_retries = sum(record.failed_retries for record in layers.values())
+        measured = (c.measured for r in layers.values() for c in list(r.calls) if c.measured)
+        self._measured = list(dict.fromkeys(measured))
+        self._table = _table_of(layers) if layers else "No backend is set on this model."
+
+    def __repr__(self) -> str:
+        measured = (f"Measured {line}" for line in self._measured)
+        skipped = (f"Skipped {each.backend}: {each.reason}" for each in self.skipped)
+        lines = [self._table, *measured, *skipped]
+        lines += [f"Retried in fp32: {name} ({count})" for name, count in self.retries.items()]
+        if self._failed_retries:
+            lines.append(f"Still not finite after the retry: {self._failed_retries}")
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What diffusers and transformers need in order to be routed."""

@@ -1,0 +1,1 @@
+"""The types of mask, and telling them from a tensor's values."""

@@ -1,0 +1,52 @@
+"""Converting a 4-D mask tensor to the form that a kernel takes."""
+
+from __future__ import annotations
+
+import torch
+
+
+def compact(mask: torch.Tensor) -> torch.Tensor:
+    """Undo `expand`, so that no work is spent on repeats."""
+    if mask.requires_grad or 0 not in mask.stride():
+        return mask
+    return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]
+
+
+def additive(mask: torch.Tensor, dtype: torch.dtype, hidden: float = float("-inf")) -> torch.Tensor:
+    if mask.dtype == torch.bool:
+        return torch.full_like(mask, hidden, dtype=dtype).masked_fill_(mask, 0.0)
+    if mask.dtype == dtype:
+        return mask
+    if torch.finfo(dtype).max >= torch.finfo(mask.dtype).max:
+        return mask.to(dtype)
+    # A finite value must stay finite: a row of them is not a row with every key hidden.
+    lowest = torch.finfo(dtype).min
+    return torch.where(mask.isinf(), mask, mask.clamp_min(lowest)).to(dtype)
+
+
+def aligned_bias(mask: torch.Tensor, query: torch.Tensor, key_length: int) -> torch.Tensor:
+    """An additive [B, H, Sq, Sk] view whose rows start on 16-byte boundaries."""
+    bias = query.new_empty(*mask.shape[:3], -(-key_length // 8) * 8)[..., :key_length]
+    return bias.copy_(additive(mask, query.dtype)).expand(*query.shape[:3], key_length)
+
+
+def with_causal(
+    mask: torch.Tensor | None, rows: range | torch.Tensor, key: torch.Tensor
+) -> torch.Tensor:
+    """`mask`, with the keys after each of the query `rows` hidden too."""
+    keys = torch.arange(key.shape[2], device=key.device)
+    if isinstance(rows, range):
+        rows = torch.arange(rows.start, rows.stop, device=key.device)
+    past = keys <= rows.view(1, 1, -1, 1)
+    if mask is None:
+        return past
+    return mask & past if mask.dtype == torch.bool else torch.where(past, mask, float("-inf"))
+
+
+def open_empty_rows(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask with rows that see no key made to see all, and a bool of those rows."""
+    if mask.dtype == torch.bool:
+        empty = ~mask.any(-1, keepdim=True)
+        return mask | empty, empty
+    empty = mask.amax(-1, keepdim=True) == float("-inf")
+    return mask.masked_fill(empty, 0.0), empty

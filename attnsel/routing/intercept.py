@@ -1,0 +1,74 @@
+"""Intercepting SDPA in eager code, through a thread-local dispatch key that other ops never see."""
+
+from __future__ import annotations
+
+import functools
+import threading
+
+import torch
+
+from attnsel.adapters import sdpa
+from attnsel.compat import intercept, names, ops, selftest, state
+from attnsel.core.request import Request
+from attnsel.dispatch.run import attend
+from attnsel.masks.types import Dense
+from attnsel.routing.route import Route
+
+
+class _Thread(threading.local):
+    route: Route | None = None
+    """The innermost routed layer that is running."""
+    calls = 0
+    """It rises with each attention call that is accounted for."""
+
+
+this_thread = _Thread()
+
+
+def _intercepted(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    mask = None if attn_mask is None else Dense(attn_mask)
+    request = Request(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
+    route = this_thread.route
+    # The compiler traces SDPA for its own ends, even inside a layer that is not compiled.
+    if route is None or (type(query) is not torch.Tensor and state.is_inside_compiler()):
+        with intercept.not_intercepting():
+            return sdpa.run_untouched(request).out
+    this_thread.calls += 1
+    return attend(request, route, route.policy).out
+
+
+def _is_intercepted() -> bool:
+    module, x = torch.nn.Identity(), torch.ones(1, 1, 1, 8, device="cpu")
+    route, seen = Route(module, "self-test"), []
+    route.observer = lambda *_: seen.append(True)
+    this_thread.route = route
+    intercept.function_modes(), intercept.is_compiling_frames()  # every routed call asks these
+    intercept.set_key(intercept.KEY, True)
+    ops.SDPA(x, x, x)
+    intercept.set_key(intercept.KEY, False)
+    ops.SDPA(x, x, x)
+    return seen == [True]
+
+
+@functools.cache
+def interception_failure() -> str | None:
+    """Register the kernel, and say why it does not intercept SDPA, if it does not."""
+    return selftest.failure_of(lambda: intercept.register_kernel(_intercepted) or _is_intercepted())
+
+
+def require_interception() -> None:
+    if failure := interception_failure():
+        names.refuse(
+            f"on torch {torch.__version__}, SDPA cannot be intercepted ({failure}).",
+            f"Call attnsel.attention in the model's code. {names.UPGRADE}",
+        )

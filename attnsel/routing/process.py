@@ -1,0 +1,137 @@
+"""Routing every SDPA call of this process, for `attnsel run`."""
+
+from __future__ import annotations
+
+import sys
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnsel.compat import checkpoint, intercept, ops
+from attnsel.core.errors import UsageError
+from attnsel.core.request import Request
+from attnsel.dispatch import rules
+from attnsel.dispatch.policy import BackendChoice, requested_policy, with_names
+from attnsel.dispatch.report import Record, Report
+from attnsel.dispatch.run import attend
+from attnsel.masks.types import Dense
+from attnsel.routing import custom_op, packages
+from attnsel.routing.route import Route
+
+_NO_MODULE, _COMPILED = "(outside any module)", "(compiled code)"
+_uncompiled_sdpa = torch.compiler.disable(lambda *args, **kwargs: ops.SDPA(*args, **kwargs))
+
+
+def _callers() -> Iterator[nn.Module | None]:
+    """The modules on the stack, innermost first, with None for each frame of a checkpoint."""
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame is not None:
+        source = frame.f_globals.get("__name__")
+        if source == "torch.autograd.graph":
+            return  # beyond this is whoever called backward
+        if source == "torch.utils.checkpoint":
+            yield None
+        elif frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, nn.Module):
+                yield caller
+        frame = frame.f_back
+
+
+def _traced(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """What Dynamo traces in the place of SDPA."""
+    if custom_op.can_take(*args, **kwargs):
+        return custom_op.attend(None, "", *args, **kwargs)
+    return _uncompiled_sdpa(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+class WholeProcess:
+    """A layer is the innermost module on the stack, and is named within the outermost."""
+
+    def __init__(self, backend: BackendChoice) -> None:
+        self._policy, self._rules = requested_policy(backend), rules.requested_rules(None)
+        self._routes: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()
+        self._checkpointed = weakref.WeakKeyDictionary[object, Route]()
+        self._records: dict[str, Record] = {}
+        self._warned: set[str] = set()
+        self._matched: set[rules.Rule] = set()
+        self._no_module, self._compiled = nn.Module(), nn.Module()
+        self._add_route(self._no_module, _NO_MODULE)
+        self._add_route(self._compiled, _COMPILED)
+
+    def _add_route(self, module: nn.Module, name: str, *spellings: str) -> Route:
+        route = self._routes[module] = Route(module, name)
+        matching = [rule for rule in self._rules if rule.matches(name, *spellings)]
+        self._matched.update(matching)
+        route.set_policy(with_names(self._policy, matching[0].names) if matching else self._policy)
+        route.is_routed_from_the_start = True
+        route.record = self._records.setdefault(name, Record(self._warned))
+        return route
+
+    def _route_of(self, layer: nn.Module, outer: Iterable[nn.Module | None]) -> Route:
+        layer = self._compiled if isinstance(layer, torch.fx.GraphModule) else layer
+        if layer in self._routes:
+            return self._routes[layer]
+        for root in reversed([layer, *(each for each in outer if each is not None)]):
+            path = next((name for name, each in root.named_modules() if each is layer), None)
+            if path is not None:
+                break
+        path = intercept.plain_name(path or "")
+        return self._add_route(layer, f"{type(root).__name__}.{path}".rstrip("."), path)
+
+    def _route(self) -> Route:
+        callers = _callers()
+        first = next(callers, self._no_module)
+        if first is not None:
+            return self._route_of(first, callers)
+        # A checkpointed function, whose recompute will have no module on its stack.
+        layer = next((each for each in callers if each is not None), self._no_module)
+        route, around = self._route_of(layer, callers), checkpoint.enclosing()
+        if around and around[0].identity is not None:
+            return self._checkpointed.setdefault(around[0].identity, route)
+        return route
+
+    def _intercepted(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None, *args: Any, **kwargs: Any,
+    ) -> torch.Tensor:  # fmt: skip
+        mask, route = None if attn_mask is None else Dense(attn_mask), self._route()
+        return attend(Request(query, key, value, mask, *args, **kwargs), route, route.policy).out
+
+    def _route_of_compiled_code(self) -> Route:
+        if self._rules:
+            raise UsageError(
+                f"{rules.VARIABLE} cannot reach compiled code under `attnsel run`, where layers "
+                "have no names. Call attnsel.set_backend(model) in the script instead."
+            )
+        return self._routes[self._compiled]
+
+    def _note_package(self, function: str) -> None:
+        route = self._route()
+        packages.note_direct_call(route.record, route.name, function)
+
+    def start(self) -> None:
+        torch.backends.mha.set_fastpath_enabled(False)  # that path never calls SDPA
+        custom_op.route_of_no_layer = self._route_of_compiled_code
+        intercept.intercept_everywhere(self._intercepted, _traced)
+        packages.watch_imports(self._note_package)
+
+    def summary(self) -> str:
+        records = {
+            name: record
+            for name, record in self._records.items()
+            if record.calls or record.not_routed
+        }
+        if not records:
+            return (
+                "No call to scaled_dot_product_attention was routed. Child processes are not: "
+                "put the launcher first, as in `torchrun -m attnsel run train.py`. "
+                "A model that the script gave to set_backend keeps that backend and its own "
+                "report; ATTNSEL_BACKEND overrides it."
+            )
+        unmatched = (rule.unmatched(records) for rule in self._rules if rule not in self._matched)
+        return "\n".join(map(str, [Report(records), *unmatched]))
