@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
-import gc
 
 import models
 import peers
@@ -18,7 +16,7 @@ from attnsel.core.text import table
 LONGEST = 300
 SCHEDULES = {
     "a new length in each step": list(range(30, 270, 30)),
-    "two lengths in turn": [45, 75] * 8,
+    "two lengths in turn": [45, 75] * 2,
 }
 
 
@@ -28,15 +26,16 @@ def main() -> None:
     model.requires_grad_(False).enable_gradient_checkpointing()
     model.img_in.requires_grad_()  # as with a LoRA, the gradient passes through every block
 
-    def step(mask: torch.Tensor) -> None:
-        output = model(**inputs | {"encoder_hidden_states_mask": mask}, return_dict=False)[0]
-        output.float().square().mean().backward()
+    copies = {False: model, True: models.twin(model)}
+    attnsel.set_backend(copies[True], "auto", training=True)
+
+    def step(mask: torch.Tensor, routed: bool) -> None:
+        output = copies[routed](**inputs | {"encoder_hidden_states_mask": mask}, return_dict=False)
+        output[0].float().square().mean().backward()
 
     def seconds(length: int, routed: bool) -> float:
         mask = models.text_mask(LONGEST, length, padded_to=LONGEST).to(model.device)
-        with attnsel.use_backend(model, "auto") if routed else contextlib.nullcontext():
-            gc.collect()  # or the garbage of a switch is collected in some later step
-            return timing.seconds_per_call(functools.partial(step, mask), 1, model.device)
+        return timing.seconds_per_call(functools.partial(step, mask, routed), 1, model.device)
 
     for routed in (False, True):  # measuring
         seconds(20, routed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -103,6 +104,11 @@ def chroma() -> Built:
 
 
 MODELS = {each.__name__: each for each in (sdxl, flux, qwen_image, hunyuan_video, wan)}
+
+
+def twin(model: Any) -> Any:
+    """A copy that shares the weights, so that each backend can have a model of its own."""
+    return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
 
 
 def build(make: Callable[[], Built], device: str = "cuda") -> Built:

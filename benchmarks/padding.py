@@ -48,8 +48,6 @@ def _inputs(shape: Shape, training: bool) -> Tensors:
 def one_mask(shape: Shape, hidden: slice, training: bool) -> dict[str, float]:
     tensors, mask = _inputs(shape, training), _mask(shape, *[hidden] * shape.batch)
     calls = {name: functools.partial(_call, f, tensors, mask) for name, f in CONTENDERS.items()}
-    for _ in range(12 if shape == VIDEO else 120):  # until this length has earned its plan
-        calls["auto"]()
     return timing.milliseconds(calls, DEVICE, rounds=8)
 
 

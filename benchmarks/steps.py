@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
+import functools
 import gc
+import operator
 import statistics
 
 import models
@@ -16,41 +17,41 @@ from attnsel.autotune import timing
 from attnsel.core.text import table
 
 PLAIN = "plain diffusers"
+ROUNDS = {"sdxl": 50}  # it is bound by the host, and so the noisiest
 
 
 def measure(name: str, backends: list[str]) -> list[list[object]]:
     model, inputs = models.build(models.MODELS[name])
-    device = model.device
+    device, copies = model.device, {each: models.twin(model) for each in (PLAIN, *backends)}
+    for backend in backends:
+        attnsel.set_backend(copies[backend], backend)
 
-    def step() -> torch.Tensor:
-        output: torch.Tensor = model(**inputs, return_dict=False)[0]
+    def step(backend: str) -> torch.Tensor:
+        output: torch.Tensor = copies[backend](**inputs, return_dict=False)[0]
         return output
 
-    def switched(backend: str) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if backend == PLAIN else attnsel.use_backend(model, backend)
+    def seconds(backend: str) -> float:
+        return timing.seconds_per_call(functools.partial(step, backend), 1, device)
 
-    expected = step().float()
-    repeats = max(1, round(0.4 / timing.seconds_per_call(step, 1, device)))
-    facts = {}
-    for backend in (PLAIN, *backends):
-        with switched(backend):
-            for _ in range(min(repeats + 1, 3)):  # measuring and planning
-                step()
-            torch.cuda.reset_peak_memory_stats()
-            difference = (step() - expected).norm() / expected.norm()
-            ran = ", ".join(attnsel.report(model).calls)
-            facts[backend] = torch.cuda.max_memory_allocated() / 2**30, float(difference), ran
-    seconds: dict[str, list[float]] = {backend: [] for backend in facts}
-    for backend in timing.in_turns(list(facts)):
-        with switched(backend):
-            if repeats > 2:  # a short step would feel its first pass after the switch
-                step()
-            seconds[backend].append(timing.seconds_per_call(step, repeats, device))
-    ms = {backend: 1e3 * statistics.median(each) for backend, each in seconds.items()}
-    return [
-        [name, b, f"{ms[b]:.1f}", f"{ms[PLAIN] / ms[b]:.3f}", f"{peak:.2f}", f"{change:.4f}", ran]
-        for b, (peak, change, ran) in facts.items()
-    ]
+    expected, facts = step(PLAIN).float(), {}
+    for backend in copies:
+        step(backend)  # measuring and planning
+        torch.cuda.reset_peak_memory_stats()
+        difference = (step(backend) - expected).norm() / expected.norm()
+        ran = ", ".join(attnsel.report(copies[backend]).calls)
+        facts[backend] = torch.cuda.max_memory_allocated() / 2**30, float(difference), ran
+    # The host's speed drifts, so each step is compared with the plain step of its own round.
+    times: dict[str, list[float]] = {backend: [] for backend in copies}
+    for backend in timing.in_turns(list(copies), ROUNDS.get(name, 6)):
+        times[backend].append(seconds(backend))
+    rows: list[list[object]] = []
+    for backend, (peak, change, ran) in facts.items():
+        ms = 1e3 * statistics.median(times[backend])
+        speed = statistics.median(map(operator.truediv, times[PLAIN], times[backend]))
+        rows.append(
+            [name, backend, f"{ms:.1f}", f"{speed:.3f}", f"{peak:.2f}", f"{change:.4f}", ran]
+        )
+    return rows
 
 
 def main() -> None:

@@ -22,8 +22,6 @@ def load(platform: Platform, spec: CallSpec) -> Kernel:
         query, bias = request.query, None
         if request.mask is not None:
             bias = convert.aligned_bias(request.mask.tensor, query, request.key.shape[2])
-            if bias.requires_grad and not query.requires_grad:
-                query = query.detach().requires_grad_()  # or too little is saved for backward
         found = op(
             query, request.key, request.value, bias, keeps_lse,
             request.dropout_p, request.is_causal, scale=request.scale,

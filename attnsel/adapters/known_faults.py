@@ -18,7 +18,7 @@ from attnsel.core.platform import Platform, capability, package
 from attnsel.core.request import Transform
 from attnsel.core.spec import CallSpec
 from attnsel.transforms import cudnn_workarounds as cudnn
-from attnsel.transforms import layout, semantics
+from attnsel.transforms import gradients, layout, semantics
 from attnsel.transforms import sage_workarounds as sage
 from attnsel.transforms import size_workarounds as size
 
@@ -66,7 +66,7 @@ def _has_many_scores(spec: CallSpec) -> bool:
 _CUTLASS = ("efficient", "xformers")
 _FUSED = (*_CUTLASS, "cudnn", "flash", "flash3", "flash4", "sage")
 _TORCH, _SAGE = "pytorch/pytorch#", "thu-ml/SageAttention"
-_SEEN = "Seen on an H100 with torch 2.11"
+_SEEN = "Seen on Hopper with torch 2.11"
 
 KNOWN_FAULTS = (
     KnownFault(
@@ -118,6 +118,26 @@ KNOWN_FAULTS = (
         source=f"{_TORCH}191937",
         applies=_is_misaligned,
         workaround=layout.align,
+    ),
+    KnownFault(
+        kernels=_CUTLASS,
+        versions="All",
+        calls="A mask that needs a gradient while q, k and v need none",
+        effect="The backward fails.",
+        remedy="The query is made to need one.",
+        source=_SEEN,
+        applies=lambda _, spec: spec.mask_gradient,
+        workaround=gradients.require_query_gradient,
+    ),
+    KnownFault(
+        kernels=("flash", "flash3", "flash4", "xformers"),
+        versions="All",
+        calls="An output gradient that is not aligned to 16 bytes",
+        effect="FlashAttention 3 crashes the GPU.",
+        remedy="It is copied, for the other flash kernels too.",
+        source=_SEEN,
+        applies=lambda _, spec: spec.training,
+        workaround=gradients.align_gradient,
     ),
     KnownFault(
         kernels=("cudnn",),
@@ -293,6 +313,10 @@ KNOWN_FAULTS = (
         workaround=sage.on_default_stream,
     ),
 )
+
+
+def must_be_split(kernel: Kernel, platform: Platform, spec: CallSpec) -> bool:
+    return not {size.within_grid, size.within_offsets}.isdisjoint(workarounds(kernel, platform, spec))
 
 
 def refusals(backend: str, platform: Platform, spec: CallSpec) -> list[Rejection]:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from attnsel.compat import state
 from attnsel.core.errors import Rejection, UnsupportedError
 from attnsel.core.request import Request, Result, Run
 from attnsel.masks.types import Dense, Padding
+from attnsel.transforms.layout import is_aligned, packed_copy
 from attnsel.transforms.unpad import with_key_mask
 
 Gradients = Sequence[torch.Tensor | None]
@@ -86,6 +88,20 @@ def gradients_through(run: Run, request: Request, gradient: torch.Tensor) -> Gra
         torch.autograd.grad(out, wanted, gradient.to(out.dtype), create_graph=create_graph)
     )
     return [next(found) if x.requires_grad else None for x in inputs]
+
+
+def align_gradient(run: Run, request: Request) -> Result:
+    result = run(request)
+    if result.out.requires_grad and not state.is_transforming():
+        result.out.register_hook(lambda x: x if x is None or is_aligned(x) else packed_copy(x))  # type: ignore[no-untyped-call]
+    return result
+
+
+def require_query_gradient(run: Run, request: Request) -> Result:
+    """A kernel that sees no gradient wanted for q, k or v saves too little for the mask's."""
+    if request.needs_gradient and not request.query.requires_grad:
+        request = replace(request, query=request.query.detach().requires_grad_())
+    return run(request)
 
 
 def no_second_derivatives(backend: str, reason: str) -> UnsupportedError:
