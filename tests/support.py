@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,6 +16,20 @@ import attnsel
 LOSSY_ERROR = {"int8": 0.016, "int8_fp8": 0.05, "sage": 0.05}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parent.parent
+
+
+def every_backend(exact_only=False):
+    """As parameters, so that a backend that cannot run here shows as skipped."""
+    return [
+        pytest.param(
+            each.name,
+            marks=pytest.mark.skipif(
+                not each.available, reason=" ".join(reason.reason for reason in each.rejections)
+            ),
+        )
+        for each in attnsel.backends()
+        if each.exact or not exact_only
+    ]
 
 
 def random_qkv(batch=2, heads=2, queries=50, keys=77, dim=64, dtype=torch.bfloat16, **sizes):

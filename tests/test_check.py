@@ -28,7 +28,7 @@ WINDOWS = machine("GeForce RTX 4090", (8, 9), {}, os="windows", torch_flash=Fals
 TURING = machine("GeForce RTX 2080", (7, 5))
 BLACKWELL = machine("GeForce RTX 5090", (12, 0))
 ROCM = machine("Radeon RX 7900", (11, 0), accelerator="rocm", cudnn=None)
-LONG = CallSpec(shapes=((1, 1, 4096, 64),) * 3)
+LONG = CallSpec(*[(1, 1, 4096, 64)] * 3)
 ANYWHERE = {"sdpa", "math", "fp32"}
 NAMES = [backend.name for backend in attnsel.backends()]
 

@@ -6,7 +6,7 @@ import custom_models as models
 import pytest
 import torch
 from custom_models import INPUT, Net, assert_close, step, step_with_scaled_query
-from support import DEVICE, error, math_attention, random_qkv, run_python
+from support import DEVICE, error, every_backend, math_attention, random_qkv, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnsel
@@ -120,7 +120,7 @@ def test_dropout_is_repeated_by_a_compiled_checkpoint():
     assert_close(*results)
 
 
-@pytest.mark.parametrize("name", [b.name for b in attnsel.backends() if b.available])
+@pytest.mark.parametrize("name", every_backend())
 def test_attention_compiles_on_every_backend_for_any_length(name):
     training, counter = (
         not attnsel.check(name, training=True),

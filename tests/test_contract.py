@@ -9,26 +9,22 @@ from support import (
     LOSSY_ERROR,
     assert_matches_float64,
     error,
+    every_backend,
     math_attention,
     random_qkv,
     results,
 )
 
 import attnsel
+from attnsel.core.request import Request
+from attnsel.dispatch.caller import NO_LAYER
+from attnsel.dispatch.policy import policy_of
+from attnsel.dispatch.run import attend
+from attnsel.masks.types import Dense
 
 AVAILABLE = {backend.name: backend for backend in attnsel.backends() if backend.available}
-EVERY = [
-    pytest.param(
-        each.name,
-        marks=pytest.mark.skipif(
-            not each.available, reason=" ".join(r.reason for r in each.rejections)
-        ),
-    )
-    for each in attnsel.backends()
-]
-EVERY_EXACT = [
-    each for each, backend in zip(EVERY, attnsel.backends(), strict=True) if backend.exact
-]
+EVERY, EVERY_EXACT = every_backend(), every_backend(exact_only=True)
+WITH_LSE = ("sdpa", "cudnn", "efficient", "math", "fp32", "sdpa_flash")
 INF = float("inf")
 
 
@@ -157,6 +153,35 @@ def test_auto_is_right(case, training, every_call_large):
     tensors = [(case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes)]
     mask = case.mask and case.mask().to(DEVICE)
     assert_matches_float64("auto", tensors, mask, case.options, training)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("plain", "dim-20", "grouped", "negative-scale", "no-keys", "causal-more-queries"),
+        *("causal-and-padding", "padding", "padding-hides-all", "padding-of-a-refiner"),
+        *("dense", "alibi-float32", "three-dims", "half-a-tile"),
+    ],
+)
+@pytest.mark.parametrize("name", [b for b in EVERY if b.values[0] in WITH_LSE])
+def test_the_log_sum_exp_survives_every_transform(name, case, every_call_large):
+    case = CASES[case]
+    query, key, value = ((case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes))
+    mask = case.mask and case.mask().to(DEVICE)
+    if attnsel.check(name, mask=case.declared):
+        pytest.skip(f"{name} takes no such mask")
+    request = Request(query.requires_grad_(), key, value, return_lse=True, **case.options)
+    request.mask = None if mask is None else Dense(mask)
+    actual = attend(request, NO_LAYER, policy_of((name,))).lse
+
+    key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    logits = query.double() @ key.double().mT * case.options.get("scale", query.shape[-1] ** -0.5)
+    if mask is not None:
+        logits = logits + (mask.double().log() if mask.dtype == torch.bool else mask)
+    if case.options.get("is_causal"):
+        logits = logits + torch.ones_like(logits).tril().log()
+    assert actual.dtype == torch.float32
+    torch.testing.assert_close(actual.double(), logits.logsumexp(-1), atol=0.02, rtol=0)
 
 
 def test_the_backends_that_need_no_package_are_under_test():

@@ -1,12 +1,16 @@
 """Bad arguments, mixed dtypes, and calls that would need a whole score matrix."""
 
+import functools
+
 import pytest
 import torch
-from support import DEVICE, error, math_attention, random_qkv
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from custom_models import Layer
+from support import DEVICE, error, every_backend, math_attention, random_qkv
+from torch.nn.attention import SDPBackend, bias, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnsel
+from attnsel.adapters import probe
 from attnsel.transforms import split
 
 
@@ -136,3 +140,129 @@ def test_auto_leaves_a_request_for_the_math_kernel_alone():
     attnsel.attention(query, key, value)
     with sdpa_kernel(SDPBackend.MATH):
         assert error(second_derivative(attnsel.attention), second_derivative(math_attention)) < 1e-4
+
+
+def test_a_tensor_scale_is_read_on_every_call_and_a_learned_one_is_refused():
+    tensors, scale = random_qkv(dtype=torch.float32), torch.tensor(1.0)
+    attnsel.attention(*tensors, scale=scale)
+    scale.fill_(0.1)
+    assert (
+        error(attnsel.attention(*tensors, scale=scale), math_attention(*tensors, scale=0.1)) < 1e-4
+    )
+    with pytest.raises(attnsel.AttnselError, match="Fold a learned scale"):
+        attnsel.attention(*tensors, scale=scale.requires_grad_())
+
+
+@pytest.mark.parametrize("way", ["attention", "layer", "compiled layer"])
+@pytest.mark.parametrize("backend", ["math", "auto"])
+@pytest.mark.parametrize(
+    ("make", "diagonal"), [(bias.causal_lower_right, 27), (bias.causal_upper_left, 0)]
+)
+def test_torchs_own_causal_masks(make, diagonal, backend, way):
+    torch._dynamo.reset()
+    tensors, layer = random_qkv(dtype=torch.float32, device="cpu"), Layer()
+    attnsel.set_backend(layer, backend)
+    run = {
+        "attention": functools.partial(attnsel.attention, backend=backend),
+        "layer": layer,
+        "compiled layer": torch.compile(layer, backend="aot_eager"),
+    }[way]
+    expected = math_attention(*tensors, torch.ones(50, 77).tril(diagonal).bool())
+    assert error(run(*tensors, make(50, 77)), expected) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["auto", *every_backend()])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["heads-first", "rows-first"])
+@pytest.mark.parametrize("dims", [3, 4])
+@pytest.mark.parametrize("padded", [False, True], ids=["unmasked", "padded"])
+def test_the_result_lies_in_memory_as_torchs_does(padded, dims, order, backend, every_call_large):
+    tensors = [x.permute(order).contiguous().permute(order) for x in random_qkv(dim=40)]
+    mask = torch.arange(77, device=DEVICE) < torch.tensor([9, 30], device=DEVICE).view(2, 1, 1, 1)
+    tensors = [x[:, 0] if dims == 3 else x for x in (*tensors, *[mask] * padded)]
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors)
+    assert attnsel.attention(*tensors, backend=backend).stride() == expected.stride()
+
+
+@pytest.mark.parametrize("backend", ["auto", *every_backend(exact_only=True)])
+@pytest.mark.parametrize("shape", [(2, 40, 16), (2, 2, 2, 40, 16)], ids=["3-D", "5-D"])
+@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
+def test_second_derivatives_work_wherever_they_do_in_torch(large, shape, backend, monkeypatch):
+    def second_derivative(attention):
+        output = attention(query, key, query).float().square().sum()
+        (gradient,) = torch.autograd.grad(output, query, create_graph=True)
+        return torch.autograd.grad(gradient.float().square().sum(), key)[0]
+
+    monkeypatch.setattr(split, "SCORES_AT_ONCE", 1000 if large else split.SCORES_AT_ONCE)
+    query, key = (torch.randn(shape, device=DEVICE).half().requires_grad_() for _ in range(2))
+    actual = second_derivative(functools.partial(attnsel.attention, backend=backend))
+    assert error(actual, second_derivative(math_attention)) < 0.01
+
+
+def test_a_tensor_subclass_is_left_to_torch_and_the_report_says_so():
+    class Tagged(torch.Tensor):
+        pass
+
+    layer, tensors = Layer(), random_qkv(dtype=torch.float32)
+    attnsel.set_backend(layer)
+    layer(*tensors)
+    output = layer(*(x.as_subclass(Tagged) for x in tensors))
+    assert type(output) is Tagged and error(output, math_attention(*tensors)) < 1e-4
+    assert "left to torch, for a tensor subclass" in str(attnsel.report(layer))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@torch.no_grad()
+def test_a_nested_tensor_after_a_dense_call():
+    layer, rows = Layer(), [torch.randn(2, length, 8) for length in (3, 5)]
+    attnsel.set_backend(layer)
+    layer(*torch.randn(3, 1, 2, 8, 8))
+    output = layer(*[torch.nested.nested_tensor(rows)] * 3)
+    assert error(output.unbind()[1], math_attention(*[rows[1]] * 3)) < 1e-5
+
+
+def test_the_report_shows_where_sdpa_fell_to_math(monkeypatch):
+    monkeypatch.setattr(split, "SCORES_AT_ONCE", 1000)
+    layer = Layer()
+    attnsel.set_backend(layer, "sdpa")
+    layer(*random_qkv(device="cpu"), dropout_p=0.1)
+    assert "torch: math, in chunks" in str(attnsel.report(layer))
+
+
+def test_a_device_that_is_neither_cpu_nor_cuda_gets_chunks_too():
+    class Largest(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sizes.append(result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    query, sizes = torch.empty(1, 2, 8192, 64, device="meta"), []
+    with Largest():
+        assert attnsel.attention(query, query, query).shape == query.shape
+    assert max(sizes) <= split.SCORES_AT_ONCE
+
+
+def test_an_intel_gpu_is_not_taken_for_a_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
+    assert probe.hardware.__wrapped__().accelerator == "xpu"
+
+
+@pytest.mark.parametrize(
+    "failure", [RuntimeError("No execution plans"), AssertionError(), OSError("no ptxas")], ids=repr
+)
+def test_a_list_passes_over_a_kernel_that_cannot_launch_and_one_name_does_not(failure):
+    def broken(*_, **__):
+        attempts.append(1)
+        raise failure
+
+    attnsel.register_backend("broken", broken)
+    layer, tensors, attempts = Layer(), random_qkv(), []
+    mask = torch.arange(77, device=DEVICE)[None] < 40
+    attnsel.set_backend(layer, "broken,flash")
+    for _ in range(2):
+        assert error(layer(*tensors, mask), math_attention(*tensors, mask)) < 0.01
+    report = attnsel.report(layer)
+    assert (report.calls, len(attempts)) == ({"flash": 2}, 1)
+    assert f"Skipped broken: it raised {type(failure).__name__}" in str(report)
+    with pytest.raises(type(failure)):
+        attnsel.attention(*tensors, backend="broken")

@@ -92,7 +92,7 @@ def test_no_part_of_a_split_call_passes_a_limit(seen_by, monkeypatch, form, caus
 def test_a_call_that_no_fault_touches_gets_no_workaround():
     h100 = Platform(accelerator="cuda", gpus=[Gpu("H100", (9, 0))], cudnn=(9, 19))
     shape, strides = (2, 10, 4096, 64), (2621440, 64, 640, 1)
-    spec = CallSpec((shape,) * 3, (strides,) * 3, dtypes=(torch.bfloat16,) * 3)
+    spec = CallSpec(*[shape] * 3, *[strides] * 3, False, *[torch.bfloat16] * 3)
     for tag in ("cudnn", "efficient", "flash"):
         kernel = dataclasses.replace(sdpa_math.kernel(), tags=(tag,))
         assert known_faults.workarounds(kernel, h100, spec) == []
@@ -108,7 +108,7 @@ def test_a_call_that_no_fault_touches_gets_no_workaround():
     ],
 )
 def test_refusals(backend, call, subject):
-    spec = CallSpec(shapes=((1, 1, 8, 256),) * 3, **call)
+    spec = CallSpec(*[(1, 1, 8, 256)] * 3, **call)
     found = known_faults.refusals(backend, OLD_CARD, spec)
     assert [each.subject for each in found] == [subject] * bool(subject)
 

@@ -7,7 +7,7 @@ import torch
 from custom_models import INPUT, Net
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, assert_matches_float64, error, math_attention, random_qkv
+from support import DEVICE, assert_matches_float64, error, every_backend, math_attention, random_qkv
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnsel
@@ -21,7 +21,7 @@ from attnsel.selection.describe import describe
 
 INF, LOWEST = float("inf"), torch.finfo().min
 T, F = True, False
-EXACT = [each.name for each in attnsel.backends() if each.available and each.exact]
+EXACT = every_backend(exact_only=True)
 
 
 def read(mask):

@@ -156,3 +156,51 @@ def test_hidden_keys_are_not_blamed():
 def test_off_it_looks_at_no_output(monkeypatch):
     monkeypatch.delattr(nonfinite, "is_finite")
     assert not fragile_net(False)[0](INPUT).isfinite().all()
+
+
+def nan_in_backward(query, *rest, **options):
+    query = query.clone()
+    if query.requires_grad:
+        query.register_hook(lambda gradient: gradient * torch.nan)
+    return F.scaled_dot_product_attention(query, *rest, **options)
+
+
+def net_with_a_bad_backward(compiled, reentrant, reaction, **settings):
+    attnsel.register_backend("bad", nan_in_backward)
+    model = Net(models.Masked, **settings)
+    model.reentrant = reentrant
+    attnsel.set_backend(model, "math", rules={"*.1.*": "bad"}, on_nonfinite=reaction)
+    for block in model.blocks if compiled else ():
+        block.compile(backend="aot_eager", fullgraph=True)
+    return model
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_raise_names_the_layer_whose_backward_gave_nan(compiled, reentrant):
+    with pytest.raises(attnsel.NonFiniteError, match="in its backward on bad") as caught:
+        step(net_with_a_bad_backward(compiled, reentrant, "raise"))
+    assert caught.value.layer == "blocks.1.attn"
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_retry_mends_a_backward(compiled, reentrant):
+    mask = torch.rand(6, 6) < 0.7
+    model = net_with_a_bad_backward(compiled, reentrant, "retry", mask=mask)
+    assert_close(step(model), step(Net(models.Masked, mask=mask)))
+    assert attnsel.report(model).retries == {"blocks.1.attn": 1}
+
+
+def test_a_backward_with_dropout_cannot_be_retried():
+    with pytest.raises(attnsel.NonFiniteError, match=r'Pass rules=\{"blocks.1.attn": "fp32"\}'):
+        step(net_with_a_bad_backward(False, None, "retry", dropout=0.5))
+
+
+@pytest.mark.parametrize("reaction", ["raise", "retry"])
+def test_a_gradient_that_arrives_infinite_is_left_for_the_loss_scaler(reaction):
+    model = Net()
+    attnsel.set_backend(model, "math", on_nonfinite=reaction)
+    (model(INPUT).sum() * torch.inf).backward()
+    assert not model.blocks[0].attn.qkv.weight.grad.isfinite().any()
+    assert attnsel.report(model).retries == {}

@@ -76,7 +76,7 @@ KNOWN_FAULTS = (
         effect="The launch fails.",
         remedy="The call runs in parts.",
         source=f"{_TORCH}142228",
-        applies=lambda _, spec: max(spec.shapes[0][:2]) > size.LARGEST_GRID,
+        applies=lambda _, spec: max(spec.query_shape[:2]) > size.LARGEST_GRID,
         workaround=size.within_grid,
     ),
     KnownFault(
@@ -316,7 +316,9 @@ KNOWN_FAULTS = (
 
 
 def must_be_split(kernel: Kernel, platform: Platform, spec: CallSpec) -> bool:
-    return not {size.within_grid, size.within_offsets}.isdisjoint(workarounds(kernel, platform, spec))
+    return not {size.within_grid, size.within_offsets}.isdisjoint(
+        workarounds(kernel, platform, spec)
+    )
 
 
 def refusals(backend: str, platform: Platform, spec: CallSpec) -> list[Rejection]:

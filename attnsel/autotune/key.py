@@ -49,13 +49,13 @@ def _mask_form(spec: CallSpec) -> str:
 
 
 def tuning_key(spec: CallSpec) -> TuningKey:
-    batch, heads, _, head_dim = spec.shapes[0]
+    batch, heads, _, head_dim = spec.query_shape
     return TuningKey(
         heads=nearest_power_of_two(batch * heads),
         queries=max(_SHORTEST, nearest_power_of_two(spec.queries)),
         keys=max(_SHORTEST, nearest_power_of_two(spec.keys)),
         head_dim=head_dim,
-        value_dim=spec.shapes[2][3],
+        value_dim=spec.value_shape[3],
         grouped=spec.grouped,
         dtype="/".join(dict.fromkeys(spec.cast_dtypes)),
         mask=_mask_form(spec),
@@ -67,7 +67,7 @@ def tuning_key(spec: CallSpec) -> TuningKey:
 
 def title(spec: CallSpec) -> str:
     """The call as the report shows it."""
-    key, shape = tuning_key(spec), "x".join(map(str, spec.shapes[0]))
+    key, shape = tuning_key(spec), "x".join(map(str, spec.query_shape))
     keys = "" if spec.keys == spec.queries else f":{spec.keys}"
     traits = {"masked": key.mask != "none", "causal": key.causal, "training": key.training}
     return " ".join([shape + keys, key.dtype, *(name for name, on in traits.items() if on)])

@@ -112,7 +112,7 @@ def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> 
     def draw(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(device, compute_dtype(spec))
 
-    head_dim, value_dim, kv_heads = spec.shapes[0][3], spec.shapes[2][3], 2 - spec.grouped
+    head_dim, value_dim, kv_heads = spec.query_shape[3], spec.value_shape[3], 2 - spec.grouped
     sizes = [(_QUERIES, 2, head_dim), (_KEYS, kv_heads, head_dim), (_KEYS, kv_heads, value_dim)]
     query, key, value = (draw(2, *size).transpose(1, 2) for size in sizes)
     request = Request(query, key, value, is_causal=spec.causal, scale=0.7 * head_dim**-0.5)
@@ -126,7 +126,7 @@ def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> 
 def prove(candidate: Candidate, spec: CallSpec) -> None:
     """Raise unless the candidate is right on a small call, with its gradients in training."""
     is_read = spec.mask is not None and spec.mask.padding is not None
-    sizes = (spec.shapes[0][3], spec.shapes[2][3], spec.grouped)
+    sizes = (spec.query_shape[3], spec.value_shape[3], spec.grouped)
     masking = (spec.causal, spec.mask_kind, spec.mask_gradient, is_read)
     form = (candidate.label, spec.device, compute_dtype(spec), sizes, masking, spec.training)
     if form in _proven:

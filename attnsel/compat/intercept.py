@@ -138,6 +138,10 @@ def is_compiled_in_place(module: torch.nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", None) is not None
 
 
+def pre_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
+    return getattr(module, "_forward_pre_hooks", {})
+
+
 def plain_name(module_name: str) -> str:
     """A module's name without the parts that torch's wrappers add."""
     wrappers = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

@@ -60,13 +60,18 @@ class Switches(NamedTuple):
 class CallSpec(NamedTuple):
     """Everything that a Plan depends on. The defaults stand for "not known yet", as in `check`."""
 
-    shapes: tuple[Shape, ...] = ()
-    """Of query [B, H, Sq, D], key [B, Hkv, Sk, D] and value [B, Hkv, Sk, Dv]."""
-    strides: tuple[Shape, ...] = ()
+    query_shape: Shape = ()  # [B, H, Sq, D]
+    key_shape: Shape = ()  # [B, Hkv, Sk, D]
+    value_shape: Shape = ()  # [B, Hkv, Sk, Dv]
+    query_strides: Shape = ()
+    key_strides: Shape = ()
+    value_strides: Shape = ()
     misaligned_start: bool = False
-    dtypes: tuple[Any, ...] = ()
-    """Before autocast."""
-    devices: tuple[Any, ...] = ()
+    query_dtype: Any = None  # before autocast
+    key_dtype: Any = None
+    value_dtype: Any = None
+    device: Any = None
+    on_one_device: bool = True
     mask: MaskSpec | None = None
     mask_read: bool = False
     """The call came with a mask whose values were read. `mask` is what is left of it."""
@@ -86,8 +91,16 @@ class CallSpec(NamedTuple):
     """One of the reasons at the top of this file, or nothing for plain tensors."""
 
     @property
-    def device(self) -> Any:
-        return self.devices[0]
+    def shapes(self) -> tuple[Shape, ...]:
+        return (self.query_shape, self.key_shape, self.value_shape) if self.query_shape else ()
+
+    @property
+    def strides(self) -> tuple[Shape, ...]:
+        return self.query_strides, self.key_strides, self.value_strides
+
+    @property
+    def dtypes(self) -> tuple[Any, ...]:
+        return (self.query_dtype, self.key_dtype, self.value_dtype) if self.query_dtype else ()
 
     @property
     def cast_dtypes(self) -> tuple[str, ...]:
@@ -102,20 +115,20 @@ class CallSpec(NamedTuple):
 
     @property
     def queries(self) -> int:
-        return self.shapes[0][2]
+        return self.query_shape[2]
 
     @property
     def keys(self) -> int:
-        return self.shapes[1][2]
+        return self.key_shape[2]
 
     @property
     def grouped(self) -> bool:
-        return self.shapes[0][1] != self.shapes[1][1]
+        return self.query_shape[1] != self.key_shape[1]
 
     @property
     def scores(self) -> int:
         """The number of elements in the whole score matrix."""
-        return self.shapes[0][0] * self.shapes[0][1] * self.queries * self.keys
+        return self.query_shape[0] * self.query_shape[1] * self.queries * self.keys
 
     @property
     def operations(self) -> int:

@@ -55,10 +55,14 @@ def declared_spec(
     casting = autocast is not None and autocast is not False
     if casting and name != "float64":
         name = _float_name(autocast, "autocast")
-    kind = _mask_kind(mask)
+    kind, shape = _mask_kind(mask), () if head_dim is None else (0, 0, 0, head_dim)
     return CallSpec(
-        shapes=() if head_dim is None else ((0, 0, 0, head_dim),) * 3,
-        dtypes=() if name is None else (name,) * 3,
+        query_shape=shape,
+        key_shape=shape,
+        value_shape=shape,
+        query_dtype=name,
+        key_dtype=name,
+        value_dtype=name,
         mask=None if kind == "none" else MaskSpec(kind),
         training=bool(training),
         autocast=name if casting else None,

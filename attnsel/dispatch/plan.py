@@ -51,7 +51,7 @@ def _may_autotune(policy: Policy, spec: CallSpec) -> bool:
     on = spec.enabled
     repeatable = spec.deterministic or on.cudnn_deterministic
     has_values = (
-        not spec.opaque and spec.device.type != "meta" and spec.scores * min(spec.shapes[2]) > 0
+        not spec.opaque and spec.device.type != "meta" and spec.scores * min(spec.value_shape) > 0
     )
     return (
         policy.measure and has_values and not repeatable and (on.flash or on.efficient or on.cudnn)

@@ -26,6 +26,7 @@ from attnsel.routing.subclass import route_of
 _records: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()
 _hooks: weakref.WeakKeyDictionary[nn.Module, _Hook] = weakref.WeakKeyDictionary()
 _found_clean: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_HOOK_KEY = -1  # Dynamo guards on a hook's key, and would compile again for each new one
 _MISSED = "calls SDPA in a way that set_backend could not see"
 
 
@@ -90,18 +91,21 @@ class _Hook:
     def __init__(self, model: nn.Module, prefix: str) -> None:
         self._prefix = prefix
         self.routed = weakref.WeakSet(each for each in model.modules() if route_of(each))
-        self.handle = model.register_forward_pre_hook(self)
+        intercept.pre_hooks_of(model)[_HOOK_KEY] = self
 
     def __call__(self, model: nn.Module, args: object) -> None:
         if torch.compiler.is_dynamo_compiling() or is_compiling_frames():
             return
         if _hooks.get(model) is self and sys.getprofile() is None and not state.dispatch_modes():
-            self.handle.remove()
+            intercept.pre_hooks_of(model).pop(_HOOK_KEY, None)
             _found_clean.add(model)
             sys.setprofile(_Pass(model, self._prefix, sys._getframe(1)).on_event)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, ({}, "get")  # {}.get(model, args) returns args
+
+
+intercept.never_compile(_Hook.__call__.__code__)
 
 
 def _entry_points(model: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str]]:
@@ -117,8 +121,8 @@ def _entry_points(model: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, st
 
 def forget(module: nn.Module) -> None:
     _records.pop(module, None)
-    if hook := _hooks.pop(module, None):
-        hook.handle.remove()
+    _hooks.pop(module, None)
+    intercept.pre_hooks_of(module).pop(_HOOK_KEY, None)
 
 
 def watch_next_pass(parts: dict[str, nn.Module], again: bool) -> None:

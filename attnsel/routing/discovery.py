@@ -186,7 +186,10 @@ def _layer(name: str, module: nn.Module, scan: _Scan, search: _Search) -> Layer:
     while callers := {each for each, names in uses.items() if names & reaching} - reaching:
         reaching |= callers
     methods = {n for n in reaching if inspect.isfunction(inspect.getattr_static(kind, n, None))}
-    ordered = tuple(sorted(methods | {"forward", "__call__"}))
+    # A forward that was set on the instance may hold the original, and is reached by __call__.
+    ordered = tuple(
+        sorted(methods | {"forward"} | ({"__call__"} if "forward" in vars(module) else set()))
+    )
     return Layer(
         name or kind.__name__, module, ordered, compiled or compiled_attribute, bool(reaching)
     )

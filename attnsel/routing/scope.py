@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from attnsel.compat import intercept
@@ -29,43 +30,54 @@ def _note_idle_pass(route: Route) -> None:
     this_thread.calls += 1  # so that the layers around it say nothing more
 
 
+def _call_beside_modes(route: Route, inner: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    """An outer layer's mode gives way. With one on, nn.MultiheadAttention takes SDPA's path."""
+    if not route.is_fused and not intercept.has_mode(LayerMode):
+        return inner(layer, *args, **kwargs)
+    outer_mode = intercept.insert_mode(LayerMode(route))
+    try:
+        return inner(layer, *args, **kwargs)
+    finally:
+        intercept.remove_mode(outer_mode)
+
+
 def routed_method(target: Target, name: str) -> Any:
     """The method `name` of the target, with its SDPA calls sent to the instance's route."""
     is_call, is_forward = name == "__call__", name == "forward"
+    is_stock_call = is_call and target.owner.__call__ is nn.Module.__call__
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         inner, route = getattr(target.owner, name), getattr(self, "_attnsel", None)
-        # An offload hook may still hold this method after a reset. __call__ is routed only for
-        # the sake of a forward that was set on the instance, which may hold the original.
-        if route is None or (is_call and "forward" not in self.__dict__):
+        # An offload hook may still hold this method after a reset.
+        if route is None or (is_stock_call and "forward" not in self.__dict__):
             return inner(self, *args, **kwargs)
         # After a graph break this frame runs eagerly, yet the frames below it are compiled.
-        compiling = is_dynamo_compiling() or route.has_compiled_parts or is_compiling_frames()
-        if is_call and intercept.is_compiled_in_place(self):
-            compiling = True
-        if not compiling and route.switch is not None and (is_call or is_forward):
-            route.switch.undo_unless_exact(self, args, kwargs)
-        # With any mode on, nn.MultiheadAttention and its encoders leave their fused path for SDPA.
-        if compiling or route.is_fused or (function_modes() and intercept.has_mode(LayerMode)):
-            counts = is_forward and not compiling
-            calls_before = this_thread.calls if counts else 0
+        if (
+            is_dynamo_compiling()
+            or route.has_compiled_parts
+            or is_compiling_frames()
+            or (is_call and intercept.is_compiled_in_place(self))
+        ):
             outer_mode = unchecked(intercept.insert_mode, LayerMode(route))
             try:
-                result = inner(self, *args, **kwargs)
+                return inner(self, *args, **kwargs)
             finally:
                 unchecked(intercept.remove_mode, outer_mode)
-        else:
-            # diffusers' hooks skip a layer's forward on purpose, to reuse an earlier result.
-            counts = is_forward or (is_call and "_diffusers_hook" not in self.__dict__)
-            calls_before = this_thread.calls
-            outer, this_thread.route = this_thread.route, route
-            set_key(KEY, True)
-            try:
+        if route.switch is not None and (is_call or is_forward):
+            route.switch.undo_unless_exact(self, args, kwargs)
+        outer, this_thread.route, calls_before = this_thread.route, route, this_thread.calls
+        set_key(KEY, True)
+        try:
+            if route.is_fused or function_modes():
+                result = _call_beside_modes(route, inner, self, args, kwargs)
+            else:
                 result = inner(self, *args, **kwargs)
-            finally:
-                this_thread.route = outer
-                set_key(KEY, outer is not None)
-        if counts and this_thread.calls == calls_before:
+        finally:
+            this_thread.route = outer
+            set_key(KEY, outer is not None)
+        # diffusers' hooks skip a layer's forward on purpose, to reuse an earlier result.
+        is_whole_pass = is_forward or (is_call and "_diffusers_hook" not in self.__dict__)
+        if is_whole_pass and this_thread.calls == calls_before:
             _note_idle_pass(route)
         return result
 

@@ -82,10 +82,17 @@ def _subclass(base: Any) -> Any:
         context_parallel.serve(clone, is_inside_layer)
         return clone
 
+    def set_attribute(self: nn.Module, name: str, value: object) -> None:
+        """A forward on the instance may go round ours. Only then is __call__ worth its cost."""
+        if name == "forward":
+            routed_class(self, ["__call__"])
+        base.__setattr__(self, name, value)
+
     namespace = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
+        "__setattr__": set_attribute,
         "__reduce_ex__": reduce_without_route,
         "__deepcopy__": copy_with_route,
         "__prepare_scriptable__": _refuse_script,

@@ -79,7 +79,7 @@ def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Cand
     if not padding or spec.mask_kind == "none" or backend.key_mask:
         return [candidate("mask")]
     found = [candidate("unpad")]
-    kernel, (_, heads, queries, _) = found[0].kernel, spec.shapes[0]
+    kernel, (_, heads, queries, _) = found[0].kernel, spec.query_shape
     is_sound = not spec.return_lse and not known_faults.must_be_split(kernel, platform, spec)
     if kernel.run_varlen is not None and padding.samples > 1 and is_sound:
         found.insert(heads * queries >= _ROWS_THAT_FILL, Candidate(backend, kernel, "varlen"))

@@ -46,12 +46,20 @@ def describe(
         with state.without_jit_trace():
             return describe(request, training, switches, opaque, reentrant)
     query, key, value = request.query, request.key, request.value
+    device = query.device
     return CallSpec(
-        (query.shape, key.shape, value.shape),
-        (query.stride(), key.stride(), value.stride()),
+        query.shape,
+        key.shape,
+        value.shape,
+        query.stride(),
+        key.stride(),
+        value.stride(),
         (query.storage_offset() | key.storage_offset() | value.storage_offset()) % 8 > 0,
-        (query.dtype, key.dtype, value.dtype),
-        (query.device, key.device, value.device),
+        query.dtype,
+        key.dtype,
+        value.dtype,
+        device,
+        key.device == device == value.device,
         request.mask and _describe_mask(request, opaque, reentrant),
         request.mask_read,
         request.reshaped,
@@ -60,7 +68,7 @@ def describe(
         request.scale is None or request.scale > 0,
         request.return_lse,
         training,
-        state.autocast_dtype(query.device.type) if state.is_any_autocast_enabled() else None,
+        state.autocast_dtype(device.type) if state.is_any_autocast_enabled() else None,
         (switches or training) and ops.is_deterministic(),
         ops.switches() if switches or training else (),
         opaque,

@@ -23,7 +23,7 @@ _TORCH_LAYOUTS = {"math": "contiguous", "efficient": "sequence-major"}
 
 def _dim_order(name: str, spec: CallSpec) -> tuple[int, ...] | None:
     """The dims of an output in this layout, from the outermost in memory."""
-    strides = spec.strides[0]
+    strides = spec.query_strides
     if name == "query" and 0 not in strides:
         return *sorted(range(3), key=lambda dim: -strides[dim]), 3
     return {"sequence-major": (0, 2, 1, 3), "unknown": None}.get(name, (0, 1, 2, 3))
@@ -34,7 +34,7 @@ def _for_tensors(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
     if spec.autocast or set(spec.dtypes) != {compute}:
         result = result_dtype(*(getattr(torch, name) for name in spec.cast_dtypes))
         yield partial(layout.cast, compute, result)
-    if 0 in spec.shapes[0][:3] or 0 in spec.shapes[2]:
+    if 0 in spec.query_shape[:3] or 0 in spec.value_shape:
         yield semantics.nothing_to_attend
     if not spec.positive_scale:
         yield semantics.make_scale_positive
