@@ -1,4 +1,4 @@
-"""Compile every INT8 kernel for one card without a GPU, and print what each needs as JSON."""
+"""Compile every INT8 kernel for one GPU without a GPU, and print what each needs as JSON."""
 
 import json
 import sys
@@ -40,7 +40,7 @@ for dim, dtype, causal, masked in [
     tensor = torch.zeros(1, 2, 16, dim, dtype=dtype)
     keep = torch.ones(1, 16, dtype=torch.bool) if masked else None
     for fp8 in [False, True][: 1 + (capability >= (8, 9))]:
-        choices = variants.variants(variants.Card(name, capability, 128), dim, fp8)
+        choices = variants.variants(variants.GpuInfo(name, capability, 128), dim, fp8)
         for variant in choices[: 2 if dim == 128 else 1]:  # the fallback at one size is enough
             compiled.clear()
             variant(tensor, tensor, tensor, keep, causal, 1.0)

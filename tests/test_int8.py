@@ -12,18 +12,18 @@ from attnsel.core.cache import clear_caches
 from attnsel.kernels import hopper_schedule, reference, variants
 from attnsel.kernels.op import int8_attention
 
-HERE = variants.card_of(torch.device(DEVICE))
-GEFORCE = variants.Card("GeForce RTX 4090", (8, 9), 128)
-CARDS = {"own": (HERE, 0), "geforce": (GEFORCE, 0)}
+HERE = variants.gpu_of(torch.device(DEVICE))
+GEFORCE = variants.GpuInfo("GeForce RTX 4090", (8, 9), 128)
+GPUS = {"own": (HERE, 0), "geforce": (GEFORCE, 0)}
 if HERE.capability == (9, 0):
-    CARDS["own-fallback"] = (HERE, -1)
+    GPUS["own-fallback"] = (HERE, -1)
 FORMATS = {"int8": False} | ({"int8_fp8": True} if HERE.capability >= (8, 9) else {})
 GPU = pytest.mark.gpu
 
 
 class Kernel:
-    def __init__(self, card, rank, fp8):
-        self.variant = lambda head_dim: variants.variants(card, head_dim, fp8)[rank]
+    def __init__(self, gpu, rank, fp8):
+        self.variant = lambda head_dim: variants.variants(gpu, head_dim, fp8)[rank]
         self.limit = 0.045 if fp8 else 0.015
 
     def __call__(self, query, key, value, keep=None, causal=False):
@@ -36,10 +36,10 @@ class Kernel:
         return error(self(query, key, value, keep, causal), expected)
 
 
-@pytest.fixture(params=[(c, f) for c in CARDS for f in FORMATS], ids="-".join)
+@pytest.fixture(params=[(c, f) for c in GPUS for f in FORMATS], ids="-".join)
 def kernel(request):
-    card, formats = request.param
-    return Kernel(*CARDS[card], FORMATS[formats])
+    gpu, formats = request.param
+    return Kernel(*GPUS[gpu], FORMATS[formats])
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -173,11 +173,11 @@ def test_op_refuses_what_would_read_out_of_bounds():
 
 
 @pytest.fixture
-def fresh_trials():
-    variants.proven_variant.cache_clear()
+def unverified_variants():
+    variants.verified_variant.cache_clear()
     clear_caches()
     yield
-    variants.proven_variant.cache_clear()
+    variants.verified_variant.cache_clear()
     clear_caches()
 
 
@@ -192,7 +192,9 @@ def computes_zeros(operands, output, causal):
 @pytest.mark.parametrize(
     ("attend", "cause"), [(fails_to_compile, "no Gluon today"), (computes_zeros, "error of 1.00")]
 )
-def test_a_bad_kernel_gives_way_and_the_report_says_so(monkeypatch, fresh_trials, attend, cause):
+def test_a_bad_kernel_gives_way_and_the_report_says_so(
+    monkeypatch, unverified_variants, attend, cause
+):
     good = variants.variants(HERE, 64, False)[-1]
     bad = good._replace(name="Hopper kernel", attend=attend)
     monkeypatch.setattr(variants, "variants", lambda *_: [bad, good])

@@ -1,4 +1,4 @@
-"""The INT8 kernels compile for each card, within its shared memory. This needs no GPU."""
+"""The INT8 kernels compile for each GPU, within its shared memory. This needs no GPU."""
 
 import json
 
@@ -10,7 +10,7 @@ triton = pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize(
-    ("card", "target", "kilobytes", "fastest"),
+    ("gpu", "target", "kilobytes", "fastest"),
     [
         ("H100", 90, 227, "Hopper kernel"),
         ("GeForce RTX 5090", 120, 99, "portable kernel, float16 sums"),
@@ -19,11 +19,11 @@ triton = pytest.importorskip("triton")
         ("A100", 80, 163, "portable kernel"),
     ],
 )
-def test_kernels_compile(card, target, kilobytes, fastest):
+def test_kernels_compile(gpu, target, kilobytes, fastest):
     if target == 90 and Version(triton.__version__) < Version("3.6"):
         pytest.skip("the Hopper kernel needs Triton 3.6")
     script = ROOT / "tests" / "compile_for_target.py"
-    result = run_python(script, card, target, TRITON_INTERPRET="0")
+    result = run_python(script, gpu, target, TRITON_INTERPRET="0")
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout)
     assert kernels[0]["variant"] == fastest

@@ -23,7 +23,9 @@ def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
     yield from _TRITON.reasons(platform)
     found = package(platform, _TRITON.distribution)
     version = None if found is None else parse_version(found.version)
-    if version is not None and version < Version(_OLDEST_TRITON):  # else its trial will tell
+    if version is not None and version < Version(
+        _OLDEST_TRITON
+    ):  # else the variant's own check will tell
         reason = f"{_TRITON.source(platform)} is too old; the kernels need {_OLDEST_TRITON}."
         yield "package", reason, "Upgrade torch and Triton together."
 
@@ -41,7 +43,7 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
 
     def load(platform: Platform, spec: CallSpec) -> Kernel:
         from attnsel.kernels.op import attend, int8_attention
-        from attnsel.kernels.variants import KernelKey, proven_variant
+        from attnsel.kernels.variants import KernelKey, verified_variant
 
         def run(request: Request) -> Result:
             keep = None if request.mask is None else request.mask.tensor.flatten(1)
@@ -57,7 +59,7 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
             spec.causal,
             spec.mask is not None,
         )
-        variant, failures = proven_variant(key)
+        variant, failures = verified_variant(key)
         if variant is None:
             raise RuntimeError("; ".join(failures))
         source = ", since ".join([variant.name, *failures])

@@ -17,15 +17,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnsel.kernels import hopper_schedule
-from attnsel.kernels.hopper_softmax import follow_tile, half_weights, integer_weights
-from attnsel.kernels.launch import launch
+from attnsel.kernels.direct_launch import launch
+from attnsel.kernels.hopper_softmax import follow_tile, fp16_weights, integer_weights
 from attnsel.kernels.quantise import Operands, wide_strides
 
 ROWS = gl.constexpr(hopper_schedule.GROUP_ROWS)
 GROUPS = gl.constexpr(hopper_schedule.GROUPS)
 N = gl.constexpr(128)
-COST_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
-ROW_LAYOUT = gl.constexpr(gl.SliceLayout(1, COST_LAYOUT.value))
+LOGITS_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+ROW_LAYOUT = gl.constexpr(gl.SliceLayout(1, LOGITS_LAYOUT.value))
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Triton 3.6's name
 
@@ -37,29 +37,29 @@ class _Sizes(NamedTuple):
     key_length: gl.tensor
     tiles: gl.tensor
     items: gl.tensor
-    wide_slots: gl.tensor
+    wide_heads: gl.tensor
     narrow_groups: gl.tensor
 
 
 @gluon.jit
 def _locate(item: gl.tensor, sizes: _Sizes, CAUSAL: gl.constexpr) -> gl.tuple:
     """An item's head, and the range of query rows that it covers."""
-    query_length, wide_slots = sizes.query_length, sizes.wide_slots
-    wide_items = wide_slots * gl.cdiv(query_length, GROUPS * ROWS)
+    query_length, wide_heads = sizes.query_length, sizes.wide_heads
+    wide_items = wide_heads * gl.cdiv(query_length, GROUPS * ROWS)
     narrow = item >= wide_items
     height = gl.where(narrow, sizes.narrow_groups, GROUPS) * ROWS
     blocks = gl.cdiv(query_length, height)
     index = gl.where(narrow, item - wide_items, item)
     block = blocks - 1 - index % blocks if CAUSAL else index % blocks
-    slot = gl.where(narrow, wide_slots, 0) + index // blocks
-    return slot, block * height, gl.minimum(block * height + height, query_length)
+    batch_head = gl.where(narrow, wide_heads, 0) + index // blocks
+    return batch_head, block * height, gl.minimum(block * height + height, query_length)
 
 
 @gluon.jit
-def _keys_of(slot: gl.tensor, sizes: _Sizes, Counts: gl.tensor) -> gl.tuple:
+def _keys_of(batch_head: gl.tensor, sizes: _Sizes, Counts: gl.tensor) -> gl.tuple:
     """The K/V head that a query head reads, and how many keys it holds."""
-    count = sizes.key_length if Counts is None else gl.load(Counts + slot // sizes.heads)
-    return slot // (sizes.heads // sizes.kv_heads), count
+    count = sizes.key_length if Counts is None else gl.load(Counts + batch_head // sizes.heads)
+    return batch_head // (sizes.heads // sizes.kv_heads), count
 
 
 @gluon.jit
@@ -81,10 +81,10 @@ def _load_tiles(
     tiles, items = sizes.tiles, sizes.items
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        slot, _, end_row = _locate(item, sizes, CAUSAL)
-        kv_slot, count = _keys_of(slot, sizes, Counts)
+        batch_head, _, end_row = _locate(item, sizes, CAUSAL)
+        kv_batch_head, count = _keys_of(batch_head, sizes, Counts)
         needed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
-        for tile in range(kv_slot * tiles, kv_slot * tiles + needed):
+        for tile in range(kv_batch_head * tiles, kv_batch_head * tiles + needed):
             arrival = filled.index(stage)
             mbarrier.wait(freed.index(stage), phase)
             mbarrier.expect(arrival, K.block_type.nbytes + V.block_type.nbytes)
@@ -107,52 +107,56 @@ def _attend_tile(
     ring: gl.tuple,
     ones: gl.shared_memory_descriptor,
 ) -> gl.tuple:
-    """Add one tile of keys to the running sums, which count in 2**unit."""
-    weighted, total, unit, stage, phase = state
+    """Add one tile of keys to the running sums, which are relative to `row_max`."""
+    acc, row_sum, row_max, stage, phase = state
     keys, values, filled, freed = ring
     FP8: gl.constexpr = values.dtype != gl.float16
-    LAYOUT: gl.constexpr = weighted.type.layout
+    LAYOUT: gl.constexpr = acc.type.layout
     SUM_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32 if FP8 else 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 4 if FP8 else 2)
 
     mbarrier.wait(filled.index(stage), phase)
-    cost = gl.zeros([ROWS, N], gl.int32, COST_LAYOUT)
+    neg_logits = gl.zeros([ROWS, N], gl.int32, LOGITS_LAYOUT)
     key = keys.index(stage).permute([1, 0])
-    cost = warpgroup_mma_wait(0, (warpgroup_mma(query, key, cost, use_acc=False, is_async=True),))
+    neg_logits = warpgroup_mma_wait(
+        0, (warpgroup_mma(query, key, neg_logits, use_acc=False, is_async=True),)
+    )
     if FP8:
-        weights, tile_best = integer_weights(cost, seen, scale, OPERAND)
+        weights, tile_max = integer_weights(neg_logits, seen, scale, OPERAND)
         # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
         value = values.index(stage).permute([1, 0])
-        product = warpgroup_mma(
-            weights, value, gl.zeros_like(weighted), use_acc=False, is_async=True
-        )
+        product = warpgroup_mma(weights, value, gl.zeros_like(acc), use_acc=False, is_async=True)
     else:
-        weights, weighted, unit, rescale = half_weights(cost, seen, scale, unit, weighted, OPERAND)
-        product = warpgroup_mma(weights, values.index(stage), weighted, is_async=True)
+        weights, acc, row_max, rescale = fp16_weights(
+            neg_logits, seen, scale, row_max, acc, OPERAND
+        )
+        product = warpgroup_mma(weights, values.index(stage), acc, is_async=True)
     # A product with ones sums the weights as they were rounded, and costs no instructions.
     weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUM_LAYOUT, 4 if FP8 else 2))
     sums = gl.zeros([ROWS, 8], gl.float32, SUM_LAYOUT)
     sums = warpgroup_mma(weights, ones.permute([1, 0]), sums, use_acc=False, is_async=True)
     if FP8:
-        unit, rescale = follow_tile(unit, total, tile_best)
+        row_max, rescale = follow_tile(row_max, row_sum, tile_max)
     product, sums = warpgroup_mma_wait(0, (product, sums))
     mbarrier.arrive(freed.index(stage))
 
     if FP8:
         factors = gl.convert_layout(rescale, gl.SliceLayout(1, LAYOUT))[:, None]
-        product = gl.fma(weighted, factors, product)
-    tile_total = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
-    total = gl.fma(total, rescale, gl.convert_layout(tile_total, ROW_LAYOUT))
+        product = gl.fma(acc, factors, product)
+    tile_sum = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
+    row_sum = gl.fma(row_sum, rescale, gl.convert_layout(tile_sum, ROW_LAYOUT))
     stage, phase = _next_stage(stage, phase, keys.shape[0])
-    return product, total, unit, stage, phase
+    return product, row_sum, row_max, stage, phase
 
 
 @gluon.jit
 def _row_pointers(
-    tensor: gl.tuple, heads: gl.tensor, slot: gl.tensor, rows: gl.tensor, channels: gl.tensor
+    tensor: gl.tuple, heads: gl.tensor, batch_head: gl.tensor, rows: gl.tensor, channels: gl.tensor
 ) -> gl.tensor:
     Base, batch_stride, head_stride, row_stride = tensor
-    starts = slot // heads * batch_stride + slot % heads * head_stride + rows * row_stride
+    starts = (
+        batch_head // heads * batch_stride + batch_head % heads * head_stride + rows * row_stride
+    )
     UNIT: gl.constexpr = 128 // Base.dtype.element_ty.primitive_bitwidth
     return Base + (starts * UNIT)[:, None] + channels[None, :]
 
@@ -168,14 +172,18 @@ def _load_query(
 ) -> gl.tuple:
     Query, QScale, _, _, _ = tensors
     heads, query_length = sizes.heads, sizes.query_length
-    slot, first_row, end_row = _locate(item, sizes, CAUSAL)
+    batch_head, first_row, end_row = _locate(item, sizes, CAUSAL)
     end_row = gl.where(item < sizes.items, end_row, 0)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [512 // D, D // 16], [4, 1], [1, 0])
     rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    pointers = _row_pointers(Query, heads, slot, rows, gl.arange(0, D, gl.SliceLayout(0, LAYOUT)))
+    pointers = _row_pointers(
+        Query, heads, batch_head, rows, gl.arange(0, D, gl.SliceLayout(0, LAYOUT))
+    )
     query = gl.load(pointers, (rows < end_row)[:, None], other=0)
     rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, ROW_LAYOUT)
-    return query, gl.load(QScale + slot.to(gl.int64) * query_length + rows, rows < end_row, 0.0)
+    return query, gl.load(
+        QScale + batch_head.to(gl.int64) * query_length + rows, rows < end_row, 0.0
+    )
 
 
 @gluon.jit
@@ -205,14 +213,14 @@ def _attend_rows(
         query = queries.index(GROUP)
         query.store(loaded)
         fence_async_shared()
-        slot, first_row, end_row = _locate(item, sizes, CAUSAL)
+        batch_head, first_row, end_row = _locate(item, sizes, CAUSAL)
         first_row += GROUP * ROWS
-        kv_slot, count = _keys_of(slot, sizes, Counts)
+        kv_batch_head, count = _keys_of(batch_head, sizes, Counts)
         streamed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
         own_count = gl.where(first_row < end_row, count, 0)
         whole = (gl.minimum(own_count, first_row) if CAUSAL else own_count) // N
         needed = gl.cdiv(gl.minimum(own_count, first_row + ROWS) if CAUSAL else own_count, N)
-        scales = KScale + kv_slot * tiles
+        scales = KScale + kv_batch_head * tiles
 
         zeros = gl.zeros([ROWS], gl.float32, ROW_LAYOUT)
         state = (gl.zeros([ROWS, D], gl.float32, LAYOUT), zeros, zeros - float("inf"), stage, phase)
@@ -222,27 +230,31 @@ def _attend_rows(
         for tile in range(whole, needed):
             rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)
             visible = gl.minimum(rows + 1, count) if CAUSAL else rows * 0 + count
-            places = gl.arange(0, N, gl.SliceLayout(0, COST_LAYOUT))
+            places = gl.arange(0, N, gl.SliceLayout(0, LOGITS_LAYOUT))
             seen = places[None, :] < (visible - tile * N)[:, None]
             scale = query_scale * gl.load(scales + tile)
             state = _attend_tile(state, query, scale, seen, ring, ones)
-        weighted, total, _unit, stage, phase = state
+        acc, row_sum, _row_max, stage, phase = state
         for _tile in range(needed, streamed):  # tiles that only the other warpgroups need
             mbarrier.wait(filled.index(stage), phase)
             mbarrier.arrive(freed.index(stage))
             stage, phase = _next_stage(stage, phase, keys.shape[0])
 
         # A row with no key gives zeros, and a non-finite query gives NaN.
-        inverse = 1.0 / gl.where(total == 0, 1.0, total) + 0.0 * query_scale
+        inverse = 1.0 / gl.where(row_sum == 0, 1.0, row_sum) + 0.0 * query_scale
         upcoming = item + gl.num_programs(0)
         loaded, query_scale = _load_query(upcoming, tensors, sizes, GROUP, D, CAUSAL)
-        affine = VAffine + kv_slot.to(gl.int64) * 2 * D + gl.arange(0, D, gl.SliceLayout(0, LAYOUT))
-        weighted *= gl.convert_layout(inverse, gl.SliceLayout(1, LAYOUT))[:, None]
-        result = gl.fma(weighted, gl.load(affine)[None, :], gl.load(affine + D)[None, :])
+        affine = (
+            VAffine
+            + kv_batch_head.to(gl.int64) * 2 * D
+            + gl.arange(0, D, gl.SliceLayout(0, LAYOUT))
+        )
+        acc *= gl.convert_layout(inverse, gl.SliceLayout(1, LAYOUT))[:, None]
+        result = gl.fma(acc, gl.load(affine)[None, :], gl.load(affine + D)[None, :])
         out_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, STORE_LAYOUT))
         channels = gl.arange(0, D, gl.SliceLayout(0, STORE_LAYOUT))
         gl.store(
-            _row_pointers(Output, heads, slot, out_rows, channels),
+            _row_pointers(Output, heads, batch_head, out_rows, channels),
             gl.convert_layout(result.to(Output[0].dtype.element_ty), STORE_LAYOUT),
             (out_rows < end_row)[:, None] & (channels < HEAD_DIM)[None, :],
         )
@@ -251,11 +263,11 @@ def _attend_rows(
 @gluon.jit(
     do_not_specialize=[
         *("heads", "kv_heads", "query_length", "key_length", "tiles"),
-        *("items", "wide_slots", "narrow_groups"),
+        *("items", "wide_heads", "narrow_groups"),
         *("q_batch", "q_head", "q_row", "o_batch", "o_head", "o_row"),
     ]
 )
-def _attention(
+def _fwd_kernel(
     Q: gl.tensor,
     QScale: gl.tensor,
     K: gl.base_value,
@@ -270,7 +282,7 @@ def _attention(
     heads: gl.int32,
     query_length: gl.int32,
     items: gl.int32,
-    wide_slots: gl.int32,
+    wide_heads: gl.int32,
     narrow_groups: gl.int32,
     q_batch: gl.int64,
     q_head: gl.int64,
@@ -305,7 +317,7 @@ def _attention(
     tensors = ((Q, q_batch, q_head, q_row), QScale, KScale, VAffine, (Out, o_batch, o_head, o_row))
     ring = (keys, values, filled, freed)
     sizes = _Sizes(
-        heads, kv_heads, query_length, key_length, tiles, items, wide_slots, narrow_groups
+        heads, kv_heads, query_length, key_length, tiles, items, wide_heads, narrow_groups
     )
     gl.warp_specialize(
         [
@@ -333,15 +345,15 @@ def _tile_descriptor(tensor: torch.Tensor, dim: int) -> TensorDescriptor:
     return descriptor
 
 
-def attend(operands: Operands, output: torch.Tensor, causal: bool, processors: int) -> None:
+def attend(operands: Operands, output: torch.Tensor, causal: bool, sm_count: int) -> None:
     batch, heads, query_length, head_dim = output.shape
     query, query_scale, key, key_scale, value, *others, types = operands
     dim = key.shape[1]
-    plan = hopper_schedule.schedule(batch * heads, query_length, processors)
+    plan = hopper_schedule.schedule(batch * heads, query_length, sm_count)
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
     launch(
-        _attention,
-        (min(plan.items, processors), 1),
+        _fwd_kernel,
+        (min(plan.items, sm_count), 1),
         types,
         (query, query_scale, _tile_descriptor(key, dim), key_scale, _tile_descriptor(value, dim),
          *others, output, heads, query_length, *plan, *wide_strides(query), *wide_strides(output)),

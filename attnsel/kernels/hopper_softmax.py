@@ -1,13 +1,13 @@
-"""One tile of online softmax for the Hopper kernel: from INT32 costs to the operand P."""
+"""One tile of online softmax for the Hopper kernel: from negated INT32 logits to the operand P."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnsel.kernels.numerics import HIDDEN_COST, STEEPEST_SLOPE, TOTAL_OCTAVES
+from attnsel.kernels.numerics import MASKED_NEG_LOGIT, MAX_LOG2_SUM, STEEPEST_SLOPE
 
 # float16 P is 2**10 at the reference key, and the reference moves once P would pass 2**15.
-PEAK_OCTAVES = gl.constexpr(10.0)
-SLACK_OCTAVES = gl.constexpr(5.0)
+LOG2_PEAK = gl.constexpr(10.0)
+RESCALE_THRESHOLD = gl.constexpr(5.0)
 
 
 def _rescale_if_needed_ptx(count: int) -> tuple[str, str]:
@@ -26,7 +26,7 @@ def _rescale_if_needed_ptx(count: int) -> tuple[str, str]:
 
 RESCALE_32, CONSTRAINTS_32 = map(gl.constexpr, _rescale_if_needed_ptx(32))
 RESCALE_64, CONSTRAINTS_64 = map(gl.constexpr, _rescale_if_needed_ptx(64))
-# The distance from the best cost is an integer below 2048, so its bits are also a float16 that
+# The distance from the best logit is an integer below 2048, so its bits are also a float16 that
 # counts in 2**-24. So are the bits of the result: 126 - slope * distance, clamped at zero.
 PAIR_TO_BYTES = gl.constexpr(
     "{.reg .b32 distance, top; mov.b32 top, 0x007e007e;"
@@ -51,18 +51,18 @@ def _column_pairs(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def integer_weights(
-    cost: gl.tensor, seen: gl.tensor, scale: gl.tensor, OPERAND: gl.constexpr
+    neg_logits: gl.tensor, seen: gl.tensor, scale: gl.tensor, OPERAND: gl.constexpr
 ) -> gl.tuple:
-    """e4m3 weights that are 448 at each row's best key, and that key's score in octaves.
+    """e4m3 weights that are 448 at each row's best key, and that key's logit in log2 units.
 
     An e4m3 byte is nearly 8 * log2 of its value, so the scaled score is already the weight.
-    Costs lose their low 8 bits, which are quantisation noise, and travel two to a register.
+    Logits lose their low 8 bits, which are quantisation noise, and travel two to a register.
     """
-    ROWS: gl.constexpr = cost.shape[0]
-    N: gl.constexpr = cost.shape[1]
+    ROWS: gl.constexpr = neg_logits.shape[0]
+    N: gl.constexpr = neg_logits.shape[1]
     if seen is not None:
-        cost = gl.where(seen, cost, HIDDEN_COST)
-    even, odd = _column_pairs(cost)
+        neg_logits = gl.where(seen, neg_logits, MASKED_NEG_LOGIT)
+    even, odd = _column_pairs(neg_logits)
     pairs = gl.inline_asm_elementwise(
         "prmt.b32 $0, $1, $2, 0x6521;", "=r,r,r", [even, odd], gl.int32, True, 1
     )
@@ -90,37 +90,37 @@ def integer_weights(
 
 
 @gluon.jit
-def follow_tile(unit: gl.tensor, total: gl.tensor, tile_best: gl.tensor) -> gl.tuple:
-    """Move the sums' unit to this tile's best key, so a flat tail keeps all of FP8's bits."""
-    room = TOTAL_OCTAVES - _unary("lg2.approx.ftz.f32 $0, $1;", total).to(gl.float32, bitcast=True)
-    return gl.maximum(tile_best, unit - room), gl.exp2(gl.minimum(unit - tile_best, room))
+def follow_tile(row_max: gl.tensor, row_sum: gl.tensor, tile_max: gl.tensor) -> gl.tuple:
+    """Move `row_max` to this tile's best key, so a flat tail keeps all of FP8's bits."""
+    room = MAX_LOG2_SUM - _unary("lg2.approx.ftz.f32 $0, $1;", row_sum).to(gl.float32, bitcast=True)
+    return gl.maximum(tile_max, row_max - room), gl.exp2(gl.minimum(row_max - tile_max, room))
 
 
 @gluon.jit
-def half_weights(
-    cost: gl.tensor,
+def fp16_weights(
+    neg_logits: gl.tensor,
     seen: gl.tensor,
     scale: gl.tensor,
-    unit: gl.tensor,
-    weighted: gl.tensor,
+    row_max: gl.tensor,
+    acc: gl.tensor,
     OPERAND: gl.constexpr,
 ) -> gl.tuple:
-    """float16 weights, and `weighted` in their unit. The unit seldom moves."""
+    """float16 weights, and `acc` rescaled to the same `row_max`, which seldom moves."""
     if seen is not None:
-        cost = gl.where(seen, cost, HIDDEN_COST)
-    lowest = gl.min(cost, 1).to(gl.float32)
-    tile_best = lowest * -scale
-    new_unit = gl.where(tile_best - unit > SLACK_OCTAVES, tile_best, unit)
-    rescale = gl.exp2(unit - new_unit)
-    factors = gl.convert_layout(rescale, gl.SliceLayout(1, weighted.type.layout))[:, None]
-    WIDE: gl.constexpr = weighted.shape[1] == 128
-    weighted = gl.inline_asm_elementwise(
+        neg_logits = gl.where(seen, neg_logits, MASKED_NEG_LOGIT)
+    lowest = gl.min(neg_logits, 1).to(gl.float32)
+    tile_max = lowest * -scale
+    new_max = gl.where(tile_max - row_max > RESCALE_THRESHOLD, tile_max, row_max)
+    rescale = gl.exp2(row_max - new_max)
+    factors = gl.convert_layout(rescale, gl.SliceLayout(1, acc.type.layout))[:, None]
+    WIDE: gl.constexpr = acc.shape[1] == 128
+    acc = gl.inline_asm_elementwise(
         RESCALE_64 if WIDE else RESCALE_32, CONSTRAINTS_64 if WIDE else CONSTRAINTS_32,
-        [weighted, factors], gl.float32, True, weighted.shape[1] // 2,
+        [acc, factors], gl.float32, True, acc.shape[1] // 2,
     )  # fmt: skip
     slope = gl.minimum(scale, STEEPEST_SLOPE)
-    offset = gl.fma(lowest, slope, tile_best - new_unit + PEAK_OCTAVES)
-    weights = gl.exp2(gl.fma(cost.to(gl.float32), -slope[:, None], offset[:, None]))
+    offset = gl.fma(lowest, slope, tile_max - new_max + LOG2_PEAK)
+    weights = gl.exp2(gl.fma(neg_logits.to(gl.float32), -slope[:, None], offset[:, None]))
     if seen is not None:
         weights = gl.where(seen, weights, 0.0)
-    return gl.convert_layout(weights.to(gl.float16), OPERAND), weighted, new_unit, rescale
+    return gl.convert_layout(weights.to(gl.float16), OPERAND), acc, new_max, rescale

@@ -6,11 +6,12 @@ import triton.language as tl
 # Triton's interpreter cannot multiply bfloat16 and rounds to 8 and 16 bits wrongly.
 INTERPRETED = tl.constexpr(not isinstance(tl.cdiv, triton.JITFunction))
 
-HIDDEN_COST = tl.constexpr(0x7FFF00)
-# The running sums may grow to 2**70 to keep each tile's own best key as their unit.
-TOTAL_OCTAVES = tl.constexpr(70.0)
-# Octaves for each unit of score. A unit is far below the quantisation noise, so nothing is
-# lost, and huge logits cannot turn float32 rounding into an overflow of P.
+# The kernels negate q, so that a row's best key has the lowest product.
+MASKED_NEG_LOGIT = tl.constexpr(0x7FFF00)
+# The running sums may grow to 2**70 to keep each tile's own best key as `row_max`.
+MAX_LOG2_SUM = tl.constexpr(70.0)
+# Log2 units for each unit of an integer logit. A unit is far below the quantisation noise,
+# so nothing is lost, and huge logits cannot turn float32 rounding into an overflow of P.
 STEEPEST_SLOPE = tl.constexpr(1 / 16)
 
 

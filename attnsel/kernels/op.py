@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from attnsel.kernels.variants import KernelKey, empty_output, proven_variant
+from attnsel.kernels.variants import KernelKey, empty_output, verified_variant
 
 
 def _require_valid(
@@ -50,7 +50,7 @@ def attend(
     kernel_key = KernelKey(
         query.device, query.dtype, query.shape[3], fp8, is_causal, keep is not None
     )
-    variant, failures = proven_variant(kernel_key)
+    variant, failures = verified_variant(kernel_key)
     if variant is None:
         raise RuntimeError(f"attnsel: no INT8 kernel works here: {'; '.join(failures)}.")
     if not query.is_cuda or query.get_device() == torch.cuda.current_device():

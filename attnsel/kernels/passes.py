@@ -8,8 +8,8 @@ from attnsel.kernels.numerics import INTERPRETED, bound, to_e4m3_words, to_half,
 
 WIDTH = tl.constexpr(scheme.ROTATION_WIDTH)
 SIGNS = tl.constexpr(scheme.ROTATION_SIGNS)
-QUERY_LENGTH_LIMIT = tl.constexpr(scheme.QUERY_LENGTH_LIMIT)
-KEY_LENGTH_LIMIT = tl.constexpr(scheme.KEY_LENGTH_LIMIT)
+QUERY_NORM_LIMIT = tl.constexpr(scheme.QUERY_NORM_LIMIT)
+KEY_NORM_LIMIT = tl.constexpr(scheme.KEY_NORM_LIMIT)
 CHUNKS = tl.constexpr(2 if INTERPRETED else 16)  # programs that share one head's statistics
 # Strides travel in units of 8 elements. The compiler then knows their alignment without
 # specialising on their values, which would recompile for a new length.
@@ -18,7 +18,7 @@ STRIDE_UNIT = tl.constexpr(8)
 
 @triton.jit
 def _rotation(dtype: tl.constexpr) -> tl.tensor:
-    """A Hadamard matrix with signed rows. It makes vectors 8 times as long."""
+    """A Hadamard matrix with signed rows. It multiplies norms by 8."""
     index = tl.arange(0, WIDTH)
     bits = index[:, None] & index[None, :]
     bits ^= bits >> 4
@@ -35,13 +35,13 @@ def _rotate(x: tl.tensor, rotation: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _row_steps(x: tl.tensor, LENGTH_LIMIT: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tensor:
+def _row_steps(x: tl.tensor, NORM_LIMIT: tl.constexpr, BOUNDED: tl.constexpr) -> tl.tensor:
     """Each row's smallest quantisation step; NaN where the row is not finite."""
-    length = tl.sqrt(tl.sum(x * x, 1))
+    norm = tl.sqrt(tl.sum(x * x, 1))
     step = tl.maximum(tl.max(tl.abs(x), 1) * (1 / 127), 1e-30)
     if BOUNDED:
-        step = tl.maximum(step, length * (1 / LENGTH_LIMIT))
-    return step + 0.0 * length
+        step = tl.maximum(step, norm * (1 / NORM_LIMIT))
+    return step + 0.0 * norm
 
 
 @triton.jit
@@ -96,10 +96,10 @@ def channel_statistics(
     D: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    slot = tl.program_id(0) // (D // WIDTH)
+    batch_head = tl.program_id(0) // (D // WIDTH)
     channels = tl.program_id(0) % (D // WIDTH) * WIDTH + tl.arange(0, WIDTH)
     chunk = tl.program_id(1)
-    batch, head = slot // heads, slot % heads
+    batch, head = batch_head // heads, batch_head % heads
     count = length if Keep is None else tl.load(Counts + batch)
     K += (batch * k_batch + head * k_head) * STRIDE_UNIT
     V += (batch * v_batch + head * v_head) * STRIDE_UNIT
@@ -121,7 +121,7 @@ def channel_statistics(
         lowest = tl.where(present, tl.minimum(lowest, value), lowest)
         highest = tl.where(present, tl.maximum(highest, value), highest)
 
-    Partials += (slot.to(tl.int64) * 3 * CHUNKS + chunk) * D + channels
+    Partials += (batch_head.to(tl.int64) * 3 * CHUNKS + chunk) * D + channels
     tl.store(Partials, tl.sum(key_mean, 0))
     tl.store(Partials + CHUNKS * D, tl.min(lowest, 0))
     tl.store(Partials + 2 * CHUNKS * D, tl.max(highest, 0))
@@ -149,11 +149,11 @@ def _quantise_keys(
         # Softmax ignores a shift of every key. Halving keeps float16 in range.
         centred = to_half(key.to(tl.float32) * 0.5 - (mean * 0.5)[None, :], key.dtype)
         rotated = _rotate(centred, rotation)
-        steps = _row_steps(rotated, KEY_LENGTH_LIMIT, BOUNDED)
-        unit = tl.max(tl.where(places < count, steps, 0.0), 0)
+        steps = _row_steps(rotated, KEY_NORM_LIMIT, BOUNDED)
+        tile_step = tl.max(tl.where(places < count, steps, 0.0), 0)
         offsets = places.to(tl.int64)[:, None] * D + channels[None, :]
-        tl.store(Out + offsets, to_int8(rotated * (1.0 / unit)))
-        tl.store(Scale + tile, unit * (2 / WIDTH))
+        tl.store(Out + offsets, to_int8(rotated * (1.0 / tile_step)))
+        tl.store(Scale + tile, tile_step * (2 / WIDTH))
 
 
 @triton.jit
@@ -254,23 +254,25 @@ def quantise_keys_and_values(
     VALUE_PEAK: tl.constexpr,
     BOUNDED: tl.constexpr,
 ) -> None:
-    slot = (tl.program_id(0) // 2).to(tl.int64)
+    batch_head = (tl.program_id(0) // 2).to(tl.int64)
     batch, head = tl.program_id(0) // 2 // heads, tl.program_id(0) // 2 % heads
     count = length
     if Order is not None:
         count = tl.load(Counts + batch)
         Order += batch.to(tl.int64) * length
-    Partials += slot * 3 * CHUNKS * D + tl.arange(0, CHUNKS)[:, None] * D + tl.arange(0, D)[None, :]
+    Partials += (
+        batch_head * 3 * CHUNKS * D + tl.arange(0, CHUNKS)[:, None] * D + tl.arange(0, D)[None, :]
+    )
     if tl.program_id(0) % 2 == 0:
         _quantise_keys(
             (K + (batch * k_batch + head * k_head) * STRIDE_UNIT, k_row, count), Order,
-            Partials, KOut + slot * tiles * (N * D), KScale + slot * tiles,
+            Partials, KOut + batch_head * tiles * (N * D), KScale + batch_head * tiles,
             HEAD_DIM, N, BOUNDED,
         )  # fmt: skip
     else:
         _quantise_values(
             (V + (batch * v_batch + head * v_head) * STRIDE_UNIT, v_row, count), Order,
-            Partials, VOut + slot * tiles * (N * D), VAffine + slot * 2 * D,
+            Partials, VOut + batch_head * tiles * (N * D), VAffine + batch_head * 2 * D,
             HEAD_DIM, N, VALUE_PEAK,
         )  # fmt: skip
 
@@ -285,7 +287,7 @@ def quantise_queries(
     Q: tl.tensor,
     QOut: tl.tensor,
     QScale: tl.tensor,
-    octaves: tl.float32,
+    log2_scale: tl.float32,
     heads: tl.int32,
     length: tl.int32,
     q_batch: tl.int64,
@@ -305,8 +307,8 @@ def quantise_queries(
     BOUNDED: tl.constexpr,
 ) -> None:
     """With a mask, the first column of programs lists the kept keys, which saves a launch."""
-    slot = tl.program_id(0)
-    batch, head = slot // heads, slot % heads
+    batch_head = tl.program_id(0)
+    batch, head = batch_head // heads, batch_head % heads
     column, columns = tl.program_id(1), tl.num_programs(1)
     if Keep is not None:
         if column == 0:
@@ -323,8 +325,10 @@ def quantise_queries(
         rows = start + tl.arange(0, ROWS)
         present = rows < length
         rotated = _rotate(_load_rows((Q, q_row, length), None, rows, channels, HEAD_DIM), rotation)
-        units = _row_steps(rotated, QUERY_LENGTH_LIMIT, BOUNDED)
-        quantised = to_int8(rotated * (tl.where(octaves < 0, 1.0, -1.0) / units)[:, None])
+        steps = _row_steps(rotated, QUERY_NORM_LIMIT, BOUNDED)
+        quantised = to_int8(rotated * (tl.where(log2_scale < 0, 1.0, -1.0) / steps)[:, None])
         starts = (batch * o_batch + head * o_head + rows * o_row) * (2 * STRIDE_UNIT)
         tl.store(QOut + starts[:, None] + channels[None, :], quantised, present[:, None])
-        tl.store(QScale + slot.to(tl.int64) * length + rows, units * tl.abs(octaves), present)
+        tl.store(
+            QScale + batch_head.to(tl.int64) * length + rows, steps * tl.abs(log2_scale), present
+        )

@@ -7,11 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from attnsel.kernels.launch import launch
+from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.numerics import (
-    HIDDEN_COST,
+    MASKED_NEG_LOGIT,
+    MAX_LOG2_SUM,
     STEEPEST_SLOPE,
-    TOTAL_OCTAVES,
     bound,
     operand_order,
     to_e4m3,
@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(capability: tuple[int, int], dim: int) -> Tiling:
-    """Fixed for each card and padded head dim, so that no length ever retunes."""
+    """Fixed for each GPU and padded head dim, so that no length ever retunes."""
     if dim == 256:
         return Tiling(64, 64, 4, 2 if capability[0] in (9, 10) else 1)
     if capability[0] in (9, 10):
@@ -50,34 +50,34 @@ def _attend_tiles(
     visible: tl.tensor,  # how many keys each row sees
     MASKED: tl.constexpr,
     N: tl.constexpr,
-    PEAK_OCTAVES: tl.constexpr,
-    HALF_ACCUMULATOR: tl.constexpr,
+    LOG2_PEAK: tl.constexpr,
+    FP16_ACCUMULATION: tl.constexpr,
 ) -> tl.tuple:
-    """Online softmax. The sums count in 2**unit, which follows each tile's best key."""
-    weighted, total, unit = state
+    """Online softmax. The sums are relative to `row_max`, which follows each tile's best key."""
+    acc, row_sum, row_max = state
     D: tl.constexpr = query.shape[1]
     places, channels = tl.arange(0, N), tl.arange(0, D)
     row_major = places[:, None] * D + channels[None, :]
     for tile in range(bound(first), bound(last)):
         start = tl.cast(tile, tl.int64) * (N * D)
-        cost = tl.dot(query, tl.trans(tl.load(K + start + row_major)))  # [rows, N]
+        neg_logits = tl.dot(query, tl.trans(tl.load(K + start + row_major)))  # [rows, N]
         if MASKED:
             seen = (tile * N + places)[None, :] < visible[:, None]
-            cost = tl.where(seen, cost, HIDDEN_COST)
-        lowest = tl.min(cost, 1).to(tl.float32)
+            neg_logits = tl.where(seen, neg_logits, MASKED_NEG_LOGIT)
+        lowest = tl.min(neg_logits, 1).to(tl.float32)
         scale = query_scale * tl.load(KScale + tile)
         slope = tl.minimum(scale, STEEPEST_SLOPE)
-        offset = lowest * slope + PEAK_OCTAVES
-        weights = tl.exp2(tl.fma(cost.to(tl.float32), -slope[:, None], offset[:, None]))
-        tile_best = -lowest * scale
+        offset = lowest * slope + LOG2_PEAK
+        weights = tl.exp2(tl.fma(neg_logits.to(tl.float32), -slope[:, None], offset[:, None]))
+        tile_max = -lowest * scale
         if MASKED:
             weights = tl.where(seen, weights, 0.0)
-            tile_best = tl.where(tile * N < visible, tile_best, float("-inf"))
+            tile_max = tl.where(tile * N < visible, tile_max, float("-inf"))
 
-        room = TOTAL_OCTAVES - tl.log2(tl.maximum(total, 1.0))
-        rescale = tl.exp2(tl.minimum(unit - tile_best, room))
-        unit = tl.maximum(tile_best, unit - room)
-        total = tl.fma(total, rescale, tl.sum(weights, 1))
+        room = MAX_LOG2_SUM - tl.log2(tl.maximum(row_sum, 1.0))
+        rescale = tl.exp2(tl.minimum(row_max - tile_max, room))
+        row_max = tl.maximum(tile_max, row_max - room)
+        row_sum = tl.fma(row_sum, rescale, tl.sum(weights, 1))
 
         if V.dtype.element_ty == tl.float16:
             narrow = weights.to(tl.float16)
@@ -85,15 +85,15 @@ def _attend_tiles(
         else:
             narrow = to_e4m3(operand_order(weights))
             value = tl.trans(tl.load(V + start + channels[:, None] * N + places[None, :]))
-        if HALF_ACCUMULATOR:
+        if FP16_ACCUMULATION:
             part = tl.dot(narrow, value, out_dtype=tl.float16).to(tl.float32)
-            weighted = tl.fma(weighted, rescale[:, None], part)
+            acc = tl.fma(acc, rescale[:, None], part)
         elif V.dtype.element_ty == tl.float16:
-            weighted = tl.dot(narrow, value, weighted * rescale[:, None])
+            acc = tl.dot(narrow, value, acc * rescale[:, None])
         else:
             # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
-            weighted = tl.fma(weighted, rescale[:, None], tl.dot(narrow, value))
-    return weighted, total, unit
+            acc = tl.fma(acc, rescale[:, None], tl.dot(narrow, value))
+    return acc, row_sum, row_max
 
 
 @triton.jit(
@@ -102,7 +102,7 @@ def _attend_tiles(
         *("q_batch", "q_head", "q_row", "o_batch", "o_head", "o_row"),
     ]
 )
-def _attention(
+def _fwd_kernel(
     Q: tl.tensor,
     QScale: tl.tensor,
     K: tl.tensor,
@@ -127,20 +127,22 @@ def _attention(
     ROWS: tl.constexpr,
     N: tl.constexpr,
     CAUSAL: tl.constexpr,
-    PEAK_OCTAVES: tl.constexpr,
-    HALF_ACCUMULATOR: tl.constexpr,
+    LOG2_PEAK: tl.constexpr,
+    FP16_ACCUMULATION: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(query_length, ROWS)
-    slot = tl.program_id(0) // blocks
+    batch_head = tl.program_id(0) // blocks
     first_row = (blocks - 1 - tl.program_id(0) % blocks) * ROWS  # longest causal rows first
-    batch, head = slot // heads, slot % heads
-    kv_slot = (batch * kv_heads + head // (heads // kv_heads)).to(tl.int64)
+    batch, head = batch_head // heads, batch_head % heads
+    kv_batch_head = (batch * kv_heads + head // (heads // kv_heads)).to(tl.int64)
     rows, channels = first_row + tl.arange(0, ROWS), tl.arange(0, D)
     present = rows < query_length
 
     starts = (batch * q_batch + head * q_head + rows * q_row) * 16
     query = tl.load(Q + starts[:, None] + channels[None, :], present[:, None], other=0)
-    query_scale = tl.load(QScale + slot.to(tl.int64) * query_length + rows, present, other=0.0)
+    query_scale = tl.load(
+        QScale + batch_head.to(tl.int64) * query_length + rows, present, other=0.0
+    )
     count = key_length if Counts is None else tl.load(Counts + batch)
     if CAUSAL:
         visible = tl.minimum(rows + 1, count)
@@ -150,24 +152,24 @@ def _attention(
         visible = tl.full([ROWS], 0, tl.int32) + count
         whole, needed = count // N, tl.cdiv(count, N)
 
-    K += kv_slot * tiles * (N * D)
-    V += kv_slot * tiles * (N * D)
-    KScale += kv_slot * tiles
+    K += kv_batch_head * tiles * (N * D)
+    V += kv_batch_head * tiles * (N * D)
+    KScale += kv_batch_head * tiles
     zeros = tl.zeros([ROWS], tl.float32)
     state = (tl.zeros([ROWS, D], tl.float32), zeros, zeros - float("inf"))
     state = _attend_tiles(
         state, query, query_scale, K, KScale, V, 0, whole, visible,
-        False, N, PEAK_OCTAVES, HALF_ACCUMULATOR,
+        False, N, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
-    weighted, total, _ = _attend_tiles(
+    acc, row_sum, _ = _attend_tiles(
         state, query, query_scale, K, KScale, V, whole, needed, visible,
-        True, N, PEAK_OCTAVES, HALF_ACCUMULATOR,
+        True, N, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
 
     # A row with no key gives zeros, and a non-finite query gives NaN.
-    inverse = 1.0 / tl.where(total == 0, 1.0, total) + 0.0 * query_scale
-    VAffine += kv_slot * 2 * D + channels
-    result = weighted * inverse[:, None] * tl.load(VAffine)[None, :] + tl.load(VAffine + D)[None, :]
+    inverse = 1.0 / tl.where(row_sum == 0, 1.0, row_sum) + 0.0 * query_scale
+    VAffine += kv_batch_head * 2 * D + channels
+    result = acc * inverse[:, None] * tl.load(VAffine)[None, :] + tl.load(VAffine + D)[None, :]
     starts = (batch * o_batch + head * o_head + rows * o_row) * 8
     tl.store(
         Out + starts[:, None] + channels[None, :],
@@ -183,12 +185,12 @@ def attend(
     *stored, types = operands
     strides = (*wide_strides(operands.query), *wide_strides(output))
     launch(
-        _attention,
+        _fwd_kernel,
         (batch * heads * -(-query_length // shape.rows), 1),
         types,
         (*stored, output, heads, query_length, *strides),
         (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, causal,
-         math.log2(formats.weight_peak), formats.half_accumulator),
+         math.log2(formats.weight_peak), formats.fp16_accumulation),
         fuse=False,  # a tile's best score must round the same way at each use
         num_warps=shape.warps,
         num_stages=shape.stages,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from attnsel.kernels import passes, scheme
-from attnsel.kernels.launch import launch
+from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.scheme import Scheme
 
 # About this many programs share a pass, and each loops over its share of the rows.
@@ -19,8 +19,8 @@ _CHUNKS: int = passes.CHUNKS.value
 class Operands(NamedTuple):
     """D is the padded head dim, and N the keys in a tile."""
 
-    query: torch.Tensor  # int8 [B, H, Sq, >= D], negated: the best key has the lowest cost
-    query_scale: torch.Tensor  # [B * H * Sq], octaves for each unit
+    query: torch.Tensor  # int8 [B, H, Sq, >= D], negated: the best key has the lowest product
+    query_scale: torch.Tensor  # [B * H * Sq], from integer logits to log2 units
     key: torch.Tensor  # int8 [B * Hkv * tiles * N, D], kept keys first
     key_scale: torch.Tensor  # [B * Hkv * tiles]
     value: torch.Tensor  # e4m3 [B * Hkv * tiles * D, N], or float16 in the shape of key
@@ -32,8 +32,8 @@ class Operands(NamedTuple):
     types: Hashable  # for `launch`
 
 
-def _grid(slots: int, blocks: int, programs: int) -> tuple[int, int]:
-    return slots, max(1, min(blocks, programs // slots))
+def _grid(batch_heads: int, blocks: int, programs: int) -> tuple[int, int]:
+    return batch_heads, max(1, min(blocks, programs // batch_heads))
 
 
 def wide_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
@@ -67,7 +67,7 @@ def quantise(
     batch, heads, query_length, head_dim = query.shape
     _, kv_heads, key_length, _ = key.shape
     dim, tile_keys = scheme.padded_head_dim(head_dim), formats.keys_per_tile
-    slots, tiles = batch * kv_heads, -(-key_length // tile_keys)
+    batch_heads, tiles = batch * kv_heads, -(-key_length // tile_keys)
 
     types = (query.device, query.dtype, formats.fp8, keep is None)
     empty, bounded = query.new_empty, formats.integer_softmax
@@ -95,24 +95,24 @@ def quantise(
         (head_dim, dim, rows, bounded),
     )  # fmt: skip
 
-    partials = empty((slots, 3, _CHUNKS, dim), dtype=torch.float32)
+    partials = empty((batch_heads, 3, _CHUNKS, dim), dtype=torch.float32)
     strides = (*wide_strides(key), *wide_strides(value))
     sources = (counts, key, value, kv_heads, key_length, *strides, partials)
-    grid = (slots * dim // scheme.ROTATION_WIDTH, _CHUNKS)
+    grid = (batch_heads * dim // scheme.ROTATION_WIDTH, _CHUNKS)
     launch(
         passes.channel_statistics, grid, types, (keep, keep_batch, *sources), (head_dim, dim, 32)
     )
 
-    key_int8 = empty((slots * tiles * tile_keys, dim), dtype=torch.int8)
+    key_int8 = empty((batch_heads * tiles * tile_keys, dim), dtype=torch.int8)
     if formats.fp8:
-        narrow_value = empty((slots * tiles * dim, tile_keys), dtype=torch.float8_e4m3fn)
+        narrow_value = empty((batch_heads * tiles * dim, tile_keys), dtype=torch.float8_e4m3fn)
     else:
         narrow_value = empty(key_int8.shape, dtype=torch.float16)
-    key_scale = empty(slots * tiles, dtype=torch.float32)
-    value_affine = empty((slots, 2, dim), dtype=torch.float32)
+    key_scale = empty(batch_heads * tiles, dtype=torch.float32)
+    value_affine = empty((batch_heads, 2, dim), dtype=torch.float32)
     launch(
         passes.quantise_keys_and_values,
-        _grid(2 * slots, tiles, _KEY_VALUE_PROGRAMS),
+        _grid(2 * batch_heads, tiles, _KEY_VALUE_PROGRAMS),
         types,
         (order, *sources, key_int8, key_scale, narrow_value, value_affine, tiles),
         (head_dim, dim, tile_keys, formats.value_peak, bounded),

@@ -20,10 +20,10 @@ def _rotate(x: torch.Tensor) -> torch.Tensor:
     return (groups @ padded.new_tensor(matrix)).flatten(-2)
 
 
-def _row_steps(x: torch.Tensor, length_limit: float, formats: Scheme) -> torch.Tensor:
+def _row_steps(x: torch.Tensor, norm_limit: float, formats: Scheme) -> torch.Tensor:
     steps = (x.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
     if formats.integer_softmax:
-        return torch.maximum(steps, x.norm(dim=-1, keepdim=True) / length_limit)
+        return torch.maximum(steps, x.norm(dim=-1, keepdim=True) / norm_limit)
     return steps
 
 
@@ -49,30 +49,30 @@ def attention(
 ) -> torch.Tensor:
     """Unmasked attention over [..., S, D] half-precision inputs, in float64."""
     rotated = _rotate(query)
-    query_step = _row_steps(rotated, scheme.QUERY_LENGTH_LIMIT, formats)
+    query_step = _row_steps(rotated, scheme.QUERY_NORM_LIMIT, formats)
     query_int = -(rotated / query_step).round()
     centred = ((key.float() - key.float().mean(-2, keepdim=True)) / 2).to(key.dtype)
 
-    weights, sums, bests = [], [], []
+    weights, sums, maxima = [], [], []
     for tile in _rotate(centred).split(formats.keys_per_tile, -2):
-        key_step = _row_steps(tile, scheme.KEY_LENGTH_LIMIT, formats).amax(-2, keepdim=True)
-        octaves = query_step * key_step * (scale * scheme.LOG2_E * 2 / scheme.ROTATION_WIDTH)
-        cost = query_int @ (tile / key_step).round().mT
+        key_step = _row_steps(tile, scheme.KEY_NORM_LIMIT, formats).amax(-2, keepdim=True)
+        log2_scale = query_step * key_step * (scale * scheme.LOG2_E * 2 / scheme.ROTATION_WIDTH)
+        neg_logits = query_int @ (tile / key_step).round().mT
         if formats.integer_softmax:
-            cost = (cost / 256).floor() * 256 + 127.5
-        lowest = cost.amin(-1, keepdim=True)
+            neg_logits = (neg_logits / 256).floor() * 256 + 127.5
+        lowest = neg_logits.amin(-1, keepdim=True)
         if formats.integer_softmax:
-            slope = (octaves * 8 * 256).half().double()
-            byte = (126 - (cost - lowest) / 256 * slope).round().clamp_min(0)
+            slope = (log2_scale * 8 * 256).half().double()
+            byte = (126 - (neg_logits - lowest) / 256 * slope).round().clamp_min(0)
             exact = byte.to(torch.uint8).view(torch.float8_e4m3fn).double()
         else:
-            exact = formats.weight_peak * 2 ** ((lowest - cost) * octaves)
+            exact = formats.weight_peak * 2 ** ((lowest - neg_logits) * log2_scale)
         weights.append(_narrow(exact, formats))
         sums.append(exact.sum(-1, keepdim=True))
-        bests.append(-lowest * octaves)
+        maxima.append(-lowest * log2_scale)
 
-    tile_bests = torch.stack(bests)
-    shares = 2 ** (tile_bests - tile_bests.amax(0))
+    tile_maxima = torch.stack(maxima)
+    shares = 2 ** (tile_maxima - tile_maxima.amax(0))
     joined = torch.cat([tile * share for tile, share in zip(weights, shares, strict=True)], -1)
     values, shift = _rounded_values(value, formats)
     return joined @ values / (torch.stack(sums) * shares).sum(0) + shift

@@ -11,10 +11,10 @@ ROTATION_WIDTH = 64
 # A fixed sign for each channel, so that a constant vector does not rotate into one spike.
 ROTATION_SIGNS = 0x5A3C_96E1_74D2_0BC7
 
-# With rounding, these lengths keep |q.k| below 2**18, so that the integer softmax
+# With rounding, these norms keep |q.k| below 2**18, so that the integer softmax
 # can hold the distance between any two scores in 11 bits.
-QUERY_LENGTH_LIMIT = 576.0
-KEY_LENGTH_LIMIT = 440.0
+QUERY_NORM_LIMIT = 576.0
+KEY_NORM_LIMIT = 440.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Scheme:
     fp8: bool
     """P and V are e4m3; otherwise float16."""
     keys_per_tile: int
-    half_accumulator: bool = False
+    fp16_accumulation: bool = False
     """Each tile's P.V is summed in float16, which GeForce cards do twice as fast."""
     integer_softmax: bool = False
 
@@ -33,14 +33,14 @@ class Scheme:
         """The value of P at each tile's best key."""
         if not self.fp8:
             return 1.0
-        return 16.0 if self.half_accumulator else 448.0
+        return 16.0 if self.fp16_accumulation else 448.0
 
     @property
     def value_peak(self) -> float:
-        """The bound on |V|. With a half accumulator, 64 keys of peak P and V fit in float16."""
+        """The bound on |V|. With float16 accumulation, 64 keys of peak P and V fit in float16."""
         if not self.fp8:
             return 512.0
-        return 56.0 if self.half_accumulator else 448.0
+        return 56.0 if self.fp16_accumulation else 448.0
 
 
 def padded_head_dim(head_dim: int) -> int:

@@ -1,4 +1,4 @@
-"""The kernel variants that each card may run, and the trial that one must pass first."""
+"""The kernel variants that each GPU may run, and the check that one must pass first."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from attnsel.kernels import portable
 from attnsel.kernels.quantise import Operands, quantise
 from attnsel.kernels.scheme import Scheme, padded_head_dim
 
-# A sound kernel is within 0.05 on the trial's inputs, and a miscompiled one is nowhere near.
-_TRIAL_TOLERANCE = 0.08
-_HAS_HALF_SUMS_OF_FP8 = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 5)
+# A sound kernel is within 0.05 on the check's inputs, and a miscompiled one is nowhere near.
+_TOLERANCE = 0.08
+_FP8_ACCUMULATES_IN_FP16 = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 5)
 
 
-class Card(NamedTuple):
+class GpuInfo(NamedTuple):
     name: str
     capability: tuple[int, int]
-    processors: int
+    sm_count: int
 
 
 class Variant(NamedTuple):
@@ -51,39 +51,39 @@ def empty_output(query: torch.Tensor) -> torch.Tensor:
     return query.new_empty(query.shape)
 
 
-def _portable(card: Card, dim: int, fp8: bool, half_accumulator: bool) -> Variant:
-    shape = portable.tiling(card.capability, dim)
-    formats = Scheme(fp8, shape.keys, half_accumulator)
-    name = "portable kernel, float16 sums" if half_accumulator else "portable kernel"
+def _portable(gpu: GpuInfo, dim: int, fp8: bool, fp16_accumulation: bool) -> Variant:
+    shape = portable.tiling(gpu.capability, dim)
+    formats = Scheme(fp8, shape.keys, fp16_accumulation)
+    name = "portable kernel, float16 sums" if fp16_accumulation else "portable kernel"
     return Variant(name, formats, functools.partial(portable.attend, formats=formats, shape=shape))
 
 
-def _hopper(card: Card, fp8: bool) -> Variant:
+def _hopper(gpu: GpuInfo, fp8: bool) -> Variant:
     def attend(operands: Operands, output: torch.Tensor, causal: bool) -> None:
         from attnsel.kernels import hopper  # Gluon is missing from older Tritons
 
-        hopper.attend(operands, output, causal, card.processors)
+        hopper.attend(operands, output, causal, gpu.sm_count)
 
     return Variant("Hopper kernel", Scheme(fp8, 128, integer_softmax=fp8), attend)
 
 
-def variants(card: Card, head_dim: int, fp8: bool) -> list[Variant]:
+def variants(gpu: GpuInfo, head_dim: int, fp8: bool) -> list[Variant]:
     """Fastest first."""
     dim = padded_head_dim(head_dim)
-    general = _portable(card, dim, fp8, half_accumulator=False)
-    if card.capability == (9, 0) and dim <= 128:
-        return [_hopper(card, fp8), general]
-    if "GeForce" in card.name and (_HAS_HALF_SUMS_OF_FP8 or not fp8):
-        return [_portable(card, dim, fp8, half_accumulator=True), general]
+    general = _portable(gpu, dim, fp8, fp16_accumulation=False)
+    if gpu.capability == (9, 0) and dim <= 128:
+        return [_hopper(gpu, fp8), general]
+    if "GeForce" in gpu.name and (_FP8_ACCUMULATES_IN_FP16 or not fp8):
+        return [_portable(gpu, dim, fp8, fp16_accumulation=True), general]
     return [general]
 
 
-def card_of(device: torch.device) -> Card:
+def gpu_of(device: torch.device) -> GpuInfo:
     if device.type != "cuda":
-        return Card("Triton's interpreter", (8, 9), 1)
+        return GpuInfo("Triton's interpreter", (8, 9), 1)
     properties = torch.cuda.get_device_properties(device)
     capability = (properties.major, properties.minor)
-    return Card(properties.name, capability, properties.multi_processor_count)
+    return GpuInfo(properties.name, capability, properties.multi_processor_count)
 
 
 class KernelKey(NamedTuple):
@@ -97,7 +97,7 @@ class KernelKey(NamedTuple):
     masked: bool
 
 
-def _trial_error(variant: Variant, kernel_key: KernelKey) -> float:
+def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
     generator = torch.Generator().manual_seed(0)
     query, key, value = (
         torch.randn(1, 2, length, kernel_key.head_dim, generator=generator, device="cpu").to(
@@ -129,21 +129,21 @@ def _root_cause(error: BaseException) -> str:
 
 
 @functools.cache
-def proven_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, ...]]:
+def verified_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, ...]]:
     """The fastest variant that compiles and is right on this device, and why not the others."""
     if kernel_key.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("attnsel: run this call once before capturing it in a CUDA graph.")
     failures = []
-    for variant in variants(card_of(kernel_key.device), kernel_key.head_dim, kernel_key.fp8):
+    for variant in variants(gpu_of(kernel_key.device), kernel_key.head_dim, kernel_key.fp8):
         try:
             with torch.cuda.device(kernel_key.device if kernel_key.device.type == "cuda" else -1):
-                error = _trial_error(variant, kernel_key)
+                error = _error_against_float64(variant, kernel_key)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
             failures.append(f"the {variant.name} failed with {_root_cause(failure)}")
             continue
-        if error < _TRIAL_TOLERANCE:
+        if error < _TOLERANCE:
             return variant, tuple(failures)
-        failures.append(f"the {variant.name} had a relative error of {error:.2f} in its trial")
+        failures.append(f"the {variant.name} had a relative error of {error:.2f} against float64")
     return None, tuple(failures)
