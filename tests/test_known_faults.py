@@ -263,7 +263,9 @@ def test_attention_on_the_cpu_in_a_forked_worker_after_cuda_has_started():
 import torch, attnsel
 torch.zeros(1, device="cuda")
 collate = lambda _: attnsel.attention(*torch.randn(3, 1, 2, 8, 8))
-loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader(
+    [0], num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+)
 print(*next(iter(loader)).shape)
 """
     result = run_python("-c", program)

@@ -1,6 +1,7 @@
 """Gradient checkpointing, autocast and float32 LoRA."""
 
 import gc
+import itertools
 
 import custom_models as models
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import attnsel
+from attnsel.routing import custom_op
 
 pytestmark = pytest.mark.usefixtures("marked_backends")
 both_kinds = pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "non-reentrant"])
@@ -194,3 +196,142 @@ def test_peft_adapters_are_no_reason_to_refuse():
     attnsel.set_backend(model, "flash", autocast=False, training=True)
     model(INPUT.bfloat16()).sum().backward()
     assert attnsel.report(model).calls == {"flash": 2}
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_declared_training_keeps_frozen_layers_exact(reentrant, compiled):
+    attnsel.register_backend("lossy", scaled_query(3), exact=False)
+    model, weight = (
+        checkpointed(reentrant).requires_grad_(False),
+        torch.ones((), requires_grad=True),
+    )
+    attnsel.set_backend(model, ["lossy", "x2"], training=True)
+    for block in model.blocks if compiled else ():
+        block.compile(backend="aot_eager", fullgraph=True)
+    (model(INPUT) * weight).sum().backward()
+    assert attnsel.report(model).calls == {"x2": 2}
+    with torch.no_grad():
+        model.eval()(INPUT)
+    assert attnsel.report(model).calls == {"x2": 2, "lossy": 2}
+
+
+@both_kinds
+def test_a_call_without_gradients_inside_a_checkpoint_is_repeated_too(reentrant):
+    def gradient(then):
+        def gated(x):
+            with torch.no_grad():
+                gate = layer(x)
+            return (x * gate).sin()
+
+        attnsel.set_backend(layer, "x2")
+        output = checkpoint(gated, x, use_reentrant=reentrant)
+        attnsel.set_backend(layer, then)
+        x.grad = None
+        output.sum().backward()
+        return x.grad
+
+    layer, x = models.Direct(), INPUT.clone().requires_grad_()
+    assert_close(gradient("x3"), gradient("x2"))
+
+
+@both_kinds
+@pytest.mark.parametrize("outside", [None, "x3"])
+def test_a_backend_that_changes_inside_a_checkpoint(reentrant, outside):
+    def twice(x):
+        x = layer(x)
+        with attnsel.use_backend(layer, "x2"):
+            return layer(x).sin()
+
+    layer, x = models.Direct(), INPUT.clone().requires_grad_()
+    attnsel.set_backend(layer, outside) if outside else None
+    (expected,) = torch.autograd.grad(twice(x).sum(), x)
+    checkpoint(twice, x, use_reentrant=reentrant).sum().backward()
+    assert_close(x.grad, expected)
+
+
+@both_kinds
+def test_a_retained_graph_is_recomputed_alike_after_a_reset(reentrant):
+    model = checkpointed(reentrant)
+    attnsel.set_backend(model, "x2")
+    loss = loss_of(model)
+    loss.backward(retain_graph=True)
+    attnsel.reset_backend(model)
+    model.zero_grad()
+    assert_close(gradients(model, loss), step_with_scaled_query(Net()))
+
+
+@both_kinds
+def test_a_forward_from_before_set_backend_is_recomputed_on_torch(reentrant):
+    model = checkpointed(reentrant)
+    loss = loss_of(model)
+    attnsel.set_backend(model, "x2")
+    loss_of(model)
+    assert_close(gradients(model, loss), step(Net()))
+
+
+@both_kinds
+@pytest.mark.parametrize("failures", [1, 99], ids=["once", "always"])
+def test_a_launch_that_fails_inside_a_checkpoint_leaves_no_trace(reentrant, failures):
+    def no_plans(query, *_, **__):
+        if next(attempts) < failures:
+            torch.nn.functional.dropout(query.sin(), 0.5)
+            raise RuntimeError("No execution plans support the graph.")
+        return query
+
+    def trained(backend):
+        model = Net(models.Masked, dropout=0.25)
+        model.reentrant = reentrant
+        attnsel.set_backend(model, backend)
+        return step(model), attnsel.report(model)
+
+    attempts = itertools.count()
+    attnsel.register_backend("no_plans", no_plans)
+    actual, report = trained("no_plans,math")
+    assert_close(actual, trained("math")[0])
+    assert report.calls == {"math": 4} and "No execution plans" in report.skipped[0].reason
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_bias_that_starts_as_zeros_in_a_reentrant_checkpoint(dropout):
+    """Its first pass cannot see that the bias is learned, and the bias looks like padding."""
+
+    def attend(value, bias):
+        return attnsel.attention(query, key, value, bias + padding, dropout, backend="sdpa")
+
+    query, key, value = torch.randn(3, 2, 4, 256, 32)
+    bias, padding = torch.zeros(256, 256, requires_grad=True), (torch.arange(256) < 99).log()
+    output = checkpoint(attend, value.requires_grad_(), bias, use_reentrant=True)
+    output.backward(output.detach())
+    assert_close((value.grad * value).sum() / output.square().sum(), torch.ones(()))
+    assert bias.grad[:, :99].abs().min() > 0
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_compiled_blocks_whose_activations_are_offloaded(reentrant, compiler):
+    model = checkpointed(reentrant)
+    attnsel.set_backend(model, "x2")
+    for block in model.blocks:
+        block.compile(backend=compiler, fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+        loss = loss_of(model)
+        actual = gradients(model, loss)
+    assert_close(actual, step_with_scaled_query(Net()))
+    gc.collect()
+    assert not custom_op._graphs  # although the loss is still alive
+
+
+@pytest.mark.parametrize("then", [None, "x3"])
+def test_a_compiled_block_that_checkpoints_its_own_method_around_a_graph_break(then):
+    class Breaking(models.CheckpointsMethod):
+        _forward = models.BreaksGraph.forward
+
+    model = Net(Breaking, reentrant=False)
+    attnsel.set_backend(model, "x2")
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+    loss = loss_of(model)
+    attnsel.set_backend(model, then) if then else None
+    assert_close(gradients(model, loss), step_with_scaled_query(Net()))

@@ -217,8 +217,8 @@ KNOWN_FAULTS = (
     KnownFault(
         kernels=("cudnn",),
         versions="All",
-        calls="Output gradients with different strides at one shape, as in Flux's two kinds of block",
-        effect="The backward keeps the first strides: wrong gradients, or an illegal memory access.",
+        calls="Output gradients with different strides at one shape, as in Flux",
+        effect="The backward keeps the first strides: wrong gradients, or a crash.",
         remedy="It gets one layout, on plans of its own. Calls under torch.func stay exposed.",
         source=_SEEN,
         applies=lambda _, spec: spec.training,

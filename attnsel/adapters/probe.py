@@ -81,8 +81,8 @@ def _without_gpus(accelerator: str) -> Platform:
 def hardware() -> Platform:
     """This machine, without its packages and autocast."""
     if not torch.cuda.is_available():
-        others = {"mps": torch.backends.mps.is_available, "xpu": torch.xpu.is_available}
-        return _without_gpus(next((name for name in others if others[name]()), "cpu"))
+        others = {"mps": torch.backends.mps.is_available(), "xpu": torch.xpu.is_available()}
+        return _without_gpus(next((name for name in others if others[name]), "cpu"))
     return replace(
         _without_gpus("cpu"),
         accelerator="rocm" if torch.version.hip else "cuda",

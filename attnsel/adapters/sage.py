@@ -16,7 +16,7 @@ from attnsel.core.spec import HALF, CallSpec
 from attnsel.transforms.sage_workarounds import on_default_stream
 
 _PACKAGE = Requirement("sageattention", "sageattention", "sageattn")
-# The extension that version 2 needs on each card; sm86 runs a Triton kernel.
+# The extension that version 2 needs on each GPU; sm86 runs a Triton kernel.
 _EXTENSIONS = {
     (8, 0): "_qattn_sm80",
     (8, 6): None,
@@ -66,8 +66,8 @@ def _limits(platform: Platform, spec: CallSpec) -> Limits:
 
 def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
     yield from _PACKAGE.reasons(platform)
-    card = capability(platform)
-    if _is_version_2(platform) and card >= (8, 0) and card not in _EXTENSIONS:
+    gpu = capability(platform)
+    if _is_version_2(platform) and gpu >= (8, 0) and gpu not in _EXTENSIONS:
         yield "device", f"SageAttention 2 has no kernel for {platform.gpus[0]}.", "Use int8."
 
 

@@ -45,7 +45,8 @@ def _as_torch_runs_it(choice: str, platform: Platform, spec: CallSpec) -> Kernel
         return replace(_PUBLIC, tags=(choice,))
     if choice == "flash":
         return sdpa_flash.load(platform, spec)
-    return replace((cudnn if choice == "cudnn" else efficient).load(platform, spec), head_dims=())
+    load = cudnn.load if choice == "cudnn" else efficient.load
+    return replace(load(platform, spec), head_dims=())
 
 
 def _first_fused(platform: Platform, spec: CallSpec) -> Kernel | None:

@@ -40,7 +40,7 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
         )
         return Result(output.transpose(1, 2))
 
-    # Its flash operator, the only one on newer cards, refuses top-left causal at uneven lengths.
+    # Its flash operator, the only one on newer GPUs, refuses top-left causal at uneven lengths.
     source = _PACKAGE.source(platform)
     return Kernel(
         run, source, efficient.HEAD_DIMS, tags=("xformers",), grouped_kv=False, uneven_causal=False

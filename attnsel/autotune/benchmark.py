@@ -126,6 +126,6 @@ class Benchmark:
             with self._guarded(each):
                 verify.prove(each, self._spec)
                 self.seconds[each] = stored.get(each.label) or self._check_and_time(each)
-        # The stored ones too, which met another state of the card.
+        # The stored ones too, which met another state of the GPU.
         if len(self.seconds) > 1 and any(each.label not in stored for each in self.seconds):
             self._time_the_closest_again()

@@ -19,7 +19,7 @@ _SHORTEST = 64  # below one tile, a length makes no difference
 
 
 class TuningKey(NamedTuple):
-    """A kind of call, with its sizes to the nearest power of two. It is part of the cache's format."""
+    """A kind of call, with sizes to the nearest power of two. It is part of the cache's format."""
 
     heads: int
     """Of all samples together."""

@@ -71,7 +71,7 @@ def _import_packages(backend: Backend, spec: CallSpec) -> Rejection | None:
     return None
 
 
-def _field(spec: CallSpec, lossy: bool) -> tuple[list[Candidate], list[Rejection]]:
+def _competing(spec: CallSpec, lossy: bool) -> tuple[list[Candidate], list[Rejection]]:
     """Those that fit the call, and why the other installed backends do not."""
     found: list[Candidate] = []
     skipped: list[Rejection] = []
@@ -133,7 +133,7 @@ def _measure(candidates: list[Candidate], request: Request, spec: CallSpec, trie
 def rank(request: Request, spec: CallSpec, lossy: bool) -> Ranking:
     """The first call of each kind is measured."""
     lossy = lossy and (spec.device.type == "cpu" or spec.operations >= _LEAST_FOR_LOSSY)
-    candidates, skipped = _field(spec, lossy)
+    candidates, skipped = _competing(spec, lossy)
     if [each.backend.exact for each in candidates] in ([], [True]):
         return Ranking([], skipped)
     kind = (key.tuning_key(spec), spec.device, tuple(each.label for each in candidates))

@@ -1,4 +1,4 @@
-"""Timing whole calls, taking turns so that no candidate gets a cooler card."""
+"""Timing whole calls, taking turns so that no candidate gets a cooler GPU."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def seconds_per_call(run: Callable[[], object], repeats: int, device: torch.devi
 
 
 def in_turns(candidates: Sequence[_T], rounds: int = 4) -> Iterator[_T]:
-    """In a new order each round: a card's clock depends on what has just run."""
+    """In a new order each round: a GPU's clock depends on what has just run."""
     shuffler = random.Random(0)
     for _ in range(rounds):
         yield from shuffler.sample(candidates, len(candidates))

@@ -62,7 +62,7 @@ def _non_reentrant(frame: types.FrameType) -> Checkpoint | None:
     return None
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[object]) -> Iterator[type[object]]:
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -17,7 +17,7 @@ def failure_of(proof: Callable[[], bool]) -> str | None:
     """Why `proof` does not hold. It runs in a new thread, which none of torch's modes reaches."""
     with ThreadPoolExecutor(1) as thread:
         try:
-            return None if thread.submit(proof).result() else "a small trial went unnoticed"
+            return None if thread.submit(proof).result() else "a test call went unnoticed"
         except Exception as error:
             return one_line(error).rstrip(".")
 

@@ -24,7 +24,7 @@ _transforms = private("_C._functorch.get_interpreter_stack", tuple)
 _without_transforms = private(
     "_functorch.pyfunctorch.temporarily_clear_interpreter_stack", _nothing
 )
-is_jit_tracing = private("_C._get_tracing_state", torch.jit.is_tracing)
+is_jit_tracing = private("_C._get_tracing_state", torch.jit.is_tracing)  # type: ignore[attr-defined]
 dispatch_modes = private("_C._len_torch_dispatch_stack", lambda: 1)
 _without_modes = private("utils._python_dispatch._disable_current_modes", _nothing)
 _is_fake = private("_subclasses.fake_tensor.is_fake", lambda x: type(x) not in _PLAIN)

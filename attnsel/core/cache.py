@@ -6,7 +6,8 @@ import weakref
 from collections import OrderedDict
 from typing import Any, TypeVar
 
-_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 _caches: list[weakref.ref[BoundedCache[Any, Any]]] = []
 
 

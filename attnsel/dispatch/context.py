@@ -34,9 +34,8 @@ _INFERENCE = Context()
 def context_of(
     request: Request, caller: Caller, policy: Policy | None, grad_enabled: bool
 ) -> Context:
-    opaque = state.why_opaque(
-        request.query, request.key, request.value, request.mask and request.mask.tensor
-    )
+    mask = None if request.mask is None else request.mask.tensor
+    opaque = state.why_opaque(request.query, request.key, request.value, mask)
     if not (opaque or grad_enabled or checkpoint.may_be_in_checkpoint()):
         return _INFERENCE
     context, hides_gradients = Context(opaque), False

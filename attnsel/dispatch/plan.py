@@ -73,7 +73,7 @@ def _needs_reading(policy: Policy, spec: CallSpec, failed: set[str]) -> bool:
     """A mask is read if a promise or the backend needs that, or if the call is large."""
     if spec.mask is None or not spec.mask.readable:
         return False
-    if spec.mask.kind not in _PROMISES.get(policy.mask, (spec.mask.kind,)):  # type: ignore[arg-type]
+    if spec.mask.kind not in _PROMISES.get(policy.mask, (spec.mask.kind,)):
         return True
     for option in _options(policy, None, spec):
         if option.skipped and all(each.subject == "mask" for each in option.skipped):
@@ -86,7 +86,7 @@ def _needs_reading(policy: Policy, spec: CallSpec, failed: set[str]) -> bool:
 
 def _require_promise(policy: Policy, spec: CallSpec, caller: Caller) -> None:
     mask = spec.mask
-    if mask is None or policy.mask not in _PROMISES or mask.kind in _PROMISES[policy.mask]:  # type: ignore[index]
+    if mask is None or policy.mask not in _PROMISES or mask.kind in _PROMISES[policy.mask]:
         return
     if not spec.mask_read and not mask.gradient:
         return  # it cannot be read here, and is run as it is

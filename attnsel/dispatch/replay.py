@@ -22,18 +22,20 @@ class _Log:
     """The calls of one checkpoint's forward, in order."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Caller, Hashable, Plan]] = []
+        self.calls: list[tuple[Hashable, Plan]] = []
+        self.callers: set[Caller] = set()
+        """Kept alive for a compiled recompute, which finds its caller by id, even after a reset."""
         self._backward, self._next = -1, 0
 
-    def take(self, caller: Caller, signature: Hashable) -> Plan | None:
+    def take(self, signature: Hashable) -> Plan | None:
         """The next call like this. Compiled code recomputes only some, in an order of its own."""
         if self._backward != checkpoint.current_backward():
             self._backward, self._next = checkpoint.current_backward(), 0
         for step in range(len(self.calls)):
             index = (self._next + step) % len(self.calls)
-            if self.calls[index][:2] == (caller, signature):
+            if self.calls[index][0] == signature:
                 self._next = index + 1
-                return self.calls[index][2]
+                return self.calls[index][1]
         return None
 
 
@@ -75,7 +77,9 @@ class Checkpoints:
         self, found: list[checkpoint.Checkpoint], caller: Caller, request: Request, opaque: str
     ) -> None:
         self._found, self._caller = found, caller
-        self._signature = opaque or (request.query.shape, request.key.shape, request.mask is None)
+        form = opaque or (request.query.shape, request.key.shape, request.mask is None)
+        # By module, since a `use_backend` inside the checkpoint makes a new caller each time.
+        self._signature = (caller.module, form)
         self.recomputing = found[-1].recomputing
         self.reentrant = any(each.kind == "reentrant" and each.training for each in found)
         """The call is part of training, although its tensors may not show it."""
@@ -96,7 +100,7 @@ class Checkpoints:
         if not checkpoint.keeps_graph():
             self._caller.awaited.discard(identity)
         log = _logs.get(identity)
-        return log and log.take(self._caller, self._signature)
+        return None if log is None else log.take(self._signature)
 
     @property
     def has_log(self) -> bool:
@@ -128,9 +132,9 @@ class Checkpoints:
                 each()
             raise
         for forward in forwards:
-            _logs.setdefault(forward.identity, _Log()).calls.append(
-                (self._caller, self._signature, plan)
-            )
+            log = _logs.setdefault(forward.identity, _Log())
+            log.calls.append((self._signature, plan))
+            log.callers.add(self._caller)
             if forward.kind != "compiled" and forward.training:
                 self._caller.awaited.add(forward.identity)
         return result

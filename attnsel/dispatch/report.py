@@ -13,6 +13,7 @@ from attnsel.core.request import Choice
 from attnsel.core.text import table
 
 _MOST_CHOICES = 64
+IDLE = "ran without calling scaled_dot_product_attention"
 
 
 choice_of = functools.lru_cache(maxsize=1024)(Choice)
@@ -36,7 +37,8 @@ class Record:
         self.calls = _Calls()
         self.not_routed: dict[str, int] = {}
         """Attention that went past attnsel: how, and how often if that is known."""
-        self.left_to_torch_when_compiled = False
+        # Compiled code can set a flag, but not count.
+        self.left_to_torch_when_compiled = self.idle_when_compiled = False
         self.retries = self.failed_retries = 0
         self._warned = set() if warned is None else warned
 
@@ -47,8 +49,12 @@ class Record:
 
     def note_not_routed(self, layer: str, how: str, fix: str, count: int = 0) -> None:
         if not self.not_routed:
-            self.warn_once(f"{family(layer)} {how}, so the backend did not apply. {fix}")
+            self.warn_once(not_routed_message(layer, how, fix))
         self.not_routed[how] = self.not_routed.get(how, 0) + count
+
+
+def not_routed_message(layer: str, how: str, fix: str) -> str:
+    return f"{family(layer)} {how}, so the backend did not apply. {fix}"
 
 
 def family(layer_name: str) -> str:
@@ -75,6 +81,8 @@ def _table_of(layers: dict[str, Record]) -> str:
             rows[group, choice.backend, choice.source] += count
         for how, count in list(record.not_routed.items()):
             rows[group, "not routed", how] = count
+        if record.idle_when_compiled:
+            rows[group, "not routed", f"{IDLE}, in compiled code"] = 0
         if record.left_to_torch_when_compiled:
             rows[group, "sdpa", "left to torch, in compiled code"] = 0
         for row, count in (rows or {(group, "-", "no call yet"): 0}).items():

@@ -49,10 +49,8 @@ def _are_weights_wanted() -> bool:
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         if str(frame.f_globals.get("__name__")).startswith("transformers"):
-            scopes = (frame.f_locals, frame.f_locals.get("kwargs"))
-            if any(
-                hasattr(each, "get") and each.get("output_attentions") is True for each in scopes
-            ):  # type: ignore[union-attr]
+            scopes: Any = (frame.f_locals, frame.f_locals.get("kwargs"))
+            if any(hasattr(x, "get") and x.get("output_attentions") is True for x in scopes):
                 return True
         frame = frame.f_back
     return False
@@ -79,7 +77,7 @@ def _attend(layer: Any, *args: Any, **options: Any) -> tuple[torch.Tensor, torch
     others = [name for name in options if name != "attention_mask" and options[name] is not None]
     needs_eager = (
         len(args) not in (3, 4)
-        or any([name in config.eager_options for name in others])
+        or [name for name in others if name in config.eager_options]
         or (mask is not None and not mask.is_floating_point())
         or options.get("output_attentions")
         or getattr(config, "output_attentions", False)

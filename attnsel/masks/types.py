@@ -10,13 +10,13 @@ import torch
 
 from attnsel.compat import state
 from attnsel.core.request import Mask
-from attnsel.core.spec import MaskSpec, PaddingSpec
+from attnsel.core.spec import MaskKind, MaskSpec, PaddingSpec
 
 
 class Dense(Mask):
     """Any mask or bias, as a tensor."""
 
-    kind = "dense"
+    kind: MaskKind = "dense"
 
     def __init__(self, tensor: torch.Tensor, empty_rows: bool = True) -> None:
         self.tensor, self.empty_rows = tensor, empty_rows

@@ -235,8 +235,8 @@ def _record_of(module: nn.Module) -> Record | None:
     if route is None or route.policy is None:
         return bypass.record_of(module)
     record = route.record
-    is_listed = (route.expects_calls and route.is_innermost) or record.calls or record.not_routed
-    return record if is_listed else None
+    has_run = record.calls or record.not_routed or record.idle_when_compiled
+    return record if has_run or (route.expects_calls and route.is_innermost) else None
 
 
 def report(model: object) -> Report:

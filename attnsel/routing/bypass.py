@@ -86,7 +86,7 @@ intercept.never_compile(_Pass.on_event.__code__)
 
 
 class _Hook:
-    """A forward pre-hook that runs once. A copy or a pickle of the model gets one that does nothing."""
+    """A forward pre-hook that runs once. A copy or a pickle of the model gets an idle one."""
 
     def __init__(self, model: nn.Module, prefix: str) -> None:
         self._prefix = prefix

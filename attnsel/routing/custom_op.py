@@ -22,7 +22,7 @@ from attnsel.dispatch.caller import NO_LAYER
 from attnsel.dispatch.normalise import cast_like_autocast, leading_shape
 from attnsel.dispatch.policy import requested_policy
 from attnsel.masks.types import Dense
-from attnsel.routing.intercept import this_thread
+from attnsel.routing.intercept import count_traced_call, this_thread
 from attnsel.routing.route import Route, route_of_id
 from attnsel.routing.saved_graph import SavedGraph, with_strides
 from attnsel.selection.describe import result_dtype
@@ -211,9 +211,7 @@ def can_take(
 ) -> bool:
     """The op has no rule for a transform or a tensor subclass, and is not for export. Traceable."""
     tensors = [x for x in (query, key, value, attn_mask) if x is not None]
-    if not all(
-        [type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_nested for x in tensors]
-    ):
+    if [x for x in tensors if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_nested]:
         return False
     return not (state.is_transforming() or state.is_in_dual_level() or state.is_exporting())
 
@@ -231,6 +229,7 @@ def attend(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """Run the call on `route`, or else on `backend`. Traceable."""
+    count_traced_call()
     dtype, late_cast = state.autocast_dtype(query.device.type), None
     if dtype is not None and route is not None:
         wide = any(x.dtype == torch.float32 for x in (query, key, value))

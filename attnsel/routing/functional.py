@@ -17,7 +17,7 @@ from attnsel.dispatch.policy import BackendChoice, requested_policy
 from attnsel.dispatch.run import attend
 from attnsel.masks.types import Dense
 from attnsel.routing import custom_op
-from attnsel.routing.intercept import this_thread
+from attnsel.routing.intercept import count_traced_call, this_thread
 from attnsel.routing.mode import is_inside_layer
 
 
@@ -91,11 +91,12 @@ def attention(
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
     if not torch.compiler.is_dynamo_compiling():
         run = _run_uncompiled if intercept.is_compiling_frames() else _run_eagerly
-        return run(backend, *arguments, scale, enable_gqa)  # type: ignore[no-any-return]
+        return run(backend, *arguments, scale, enable_gqa)
     choices: Any = backend if isinstance(backend, (list, tuple)) else [backend]
     names = ",".join([each.name if isinstance(each, enum.Enum) else each for each in choices])
     if custom_op.can_take(*arguments) and not isinstance(scale, torch.Tensor):
         return custom_op.attend(None, names, *arguments, scale, enable_gqa)
     if names in ("auto", "fast", "sdpa"):
+        count_traced_call()
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
     return _run_uncompiled(backend, *arguments, scale, enable_gqa)  # type: ignore[no-any-return]

@@ -25,6 +25,22 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
+# These two run while Dynamo traces, and leave nothing in the graph. Run eagerly after a graph
+# break, their frames must not be compiled.
+@torch.compiler.assume_constant_result
+def count_traced_call() -> None:
+    this_thread.calls += 1
+
+
+@torch.compiler.assume_constant_result
+def calls_so_far() -> int:
+    return this_thread.calls
+
+
+intercept.never_compile(count_traced_call.__code__)
+intercept.never_compile(calls_so_far.__code__)
+
+
 def _intercepted(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -47,7 +63,8 @@ def _intercepted(
     return attend(request, route, route.policy).out
 
 
-def _is_intercepted() -> bool:
+def _register_and_try() -> bool:
+    intercept.register_kernel(_intercepted)
     module, x = torch.nn.Identity(), torch.ones(1, 1, 1, 8, device="cpu")
     route, seen = Route(module, "self-test"), []
     route.observer = lambda *_: seen.append(True)
@@ -63,7 +80,7 @@ def _is_intercepted() -> bool:
 @functools.cache
 def interception_failure() -> str | None:
     """Register the kernel, and say why it does not intercept SDPA, if it does not."""
-    return selftest.failure_of(lambda: intercept.register_kernel(_intercepted) or _is_intercepted())
+    return selftest.failure_of(_register_and_try)
 
 
 def require_interception() -> None:

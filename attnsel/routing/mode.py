@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from attnsel.compat import intercept, ops
 from attnsel.compat.intercept import unchecked
 from attnsel.routing import custom_op
-from attnsel.routing.intercept import this_thread
+from attnsel.routing.intercept import count_traced_call, this_thread
 from attnsel.routing.route import Route
 
 _MULTI_HEAD_ATTENTION = F.multi_head_attention_forward
@@ -33,6 +33,7 @@ def _run_eagerly(route: Route, function: Callable[..., Any], args: Any, kwargs: 
 
 def _note_left_to_torch(route: Route) -> None:
     route.record.left_to_torch_when_compiled = True
+    count_traced_call()
 
 
 def _sdpa(route: Route, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -40,9 +40,12 @@ def note_direct_call(record: Record, layer: str, function: str) -> None:
 def _noting(function: Any, note: Callable[[str], None]) -> Callable[..., Any]:
     @functools.wraps(function)
     def noted(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and not intercept.is_interception_suspended():
-            if not is_package(sys._getframe(1).f_globals.get("__name__")):
-                note(function.__name__)
+        if not (
+            torch.compiler.is_dynamo_compiling()
+            or intercept.is_interception_suspended()
+            or is_package(sys._getframe(1).f_globals.get("__name__"))
+        ):
+            note(function.__name__)
         return function(*args, **kwargs)
 
     return noted

@@ -66,15 +66,6 @@ class Route(Caller):
         else:
             weakref.finalize(checkpoint, self.after_recompute, action).atexit = False
 
-    def note_no_call(self) -> None:
-        self.record.note_not_routed(
-            self.name,
-            "ran without calling scaled_dot_product_attention",
-            "Switch it to its SDPA implementation "
-            "(for nn.MultiheadAttention, pass need_weights=False).",
-            count=1,
-        )
-
 
 def route_of_id(layer_id: torch.Tensor) -> Route:
     route = _routes.get(int(layer_id))

@@ -10,7 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from attnsel.compat import intercept
 from attnsel.compat.intercept import KEY, function_modes, is_compiling_frames, set_key, unchecked
-from attnsel.routing.intercept import this_thread
+from attnsel.routing.idle import note_idle_pass
+from attnsel.routing.intercept import calls_so_far, this_thread
 from attnsel.routing.mode import LayerMode
 from attnsel.routing.route import Route
 
@@ -20,14 +21,6 @@ class Target:
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-
-
-def _note_idle_pass(route: Route) -> None:
-    # Another mode, such as diffusers' skip of the scores, may have taken the call.
-    has_other_mode = function_modes() > intercept.has_mode(LayerMode)
-    if route.expects_calls and route.policy is not None and not has_other_mode:
-        route.note_no_call()
-    this_thread.calls += 1  # so that the layers around it say nothing more
 
 
 def _call_beside_modes(route: Route, inner: Any, layer: Any, args: Any, kwargs: Any) -> Any:
@@ -43,7 +36,7 @@ def _call_beside_modes(route: Route, inner: Any, layer: Any, args: Any, kwargs: 
 
 def routed_method(target: Target, name: str) -> Any:
     """The method `name` of the target, with its SDPA calls sent to the instance's route."""
-    is_call, is_forward = name == "__call__", name == "forward"
+    is_call, is_forward, class_name = name == "__call__", name == "forward", target.owner.__name__
     is_stock_call = is_call and target.owner.__call__ is nn.Module.__call__
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,10 +52,14 @@ def routed_method(target: Target, name: str) -> Any:
             or (is_call and intercept.is_compiled_in_place(self))
         ):
             outer_mode = unchecked(intercept.insert_mode, LayerMode(route))
+            calls_before = calls_so_far()
             try:
-                return inner(self, *args, **kwargs)
+                result = inner(self, *args, **kwargs)
             finally:
                 unchecked(intercept.remove_mode, outer_mode)
+            if is_forward and calls_so_far() == calls_before:
+                unchecked(note_idle_pass, route, class_name)
+            return result
         if route.switch is not None and (is_call or is_forward):
             route.switch.undo_unless_exact(self, args, kwargs)
         outer, this_thread.route, calls_before = this_thread.route, route, this_thread.calls
@@ -78,8 +75,8 @@ def routed_method(target: Target, name: str) -> Any:
         # diffusers' hooks skip a layer's forward on purpose, to reuse an earlier result.
         is_whole_pass = is_forward or (is_call and "_diffusers_hook" not in self.__dict__)
         if is_whole_pass and this_thread.calls == calls_before:
-            _note_idle_pass(route)
+            note_idle_pass(route, class_name)
         return result
 
-    unique = intercept.renamed_copy(method, f"{target.owner.__name__}_{name}")
+    unique = intercept.renamed_copy(method, f"{class_name}_{name}")
     return functools.wraps(getattr(target.owner, name))(unique)

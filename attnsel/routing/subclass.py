@@ -48,7 +48,10 @@ def _metaclass(parent: Any) -> Any:
 
         def __delattr__(cls, name: str) -> None:
             base = vars(cls).get(_BASE)
-            return super().__delattr__(name) if base is None else delattr(base, name)
+            if base is None:
+                super().__delattr__(name)
+            else:
+                delattr(base, name)
 
     return Routed
 
@@ -123,7 +126,7 @@ def routed_class(module: nn.Module, methods: Iterable[str]) -> Any:
     """The class to give the module. No instance changes yet."""
     own = _own_class(module)
     ours = next((each for each in own.__mro__ if _BASE in vars(each)), None)
-    routed = ours or _subclass(own)
+    routed = ours or _subclass(_own_class(module))
     for name in methods:
         if name not in getattr(routed, _TARGETS) and hasattr(getattr(routed, _BASE), name):
             _add_method(routed, name)

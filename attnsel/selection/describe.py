@@ -46,6 +46,7 @@ def describe(
         with state.without_jit_trace():
             return describe(request, training, switches, opaque, reentrant)
     query, key, value = request.query, request.key, request.value
+    offsets = query.storage_offset() | key.storage_offset() | value.storage_offset()  # type: ignore[operator]
     device = query.device
     return CallSpec(
         query.shape,
@@ -54,13 +55,13 @@ def describe(
         query.stride(),
         key.stride(),
         value.stride(),
-        (query.storage_offset() | key.storage_offset() | value.storage_offset()) % 8 > 0,
+        offsets % 8 > 0,
         query.dtype,
         key.dtype,
         value.dtype,
         device,
         key.device == device == value.device,
-        request.mask and _describe_mask(request, opaque, reentrant),
+        None if request.mask is None else _describe_mask(request, opaque, reentrant),
         request.mask_read,
         request.reshaped,
         request.dropout_p,

@@ -72,7 +72,7 @@ def with_reviewed_gradients(
         return review(_with_inputs(options, saved()), gradient, gradients)
 
     result = run(_with_inputs(request, _Reviewed.apply(in_backward, *inputs)))  # type: ignore[no-untyped-call]
-    result.out.register_hook(received.append)  # type: ignore[no-untyped-call]
+    result.out.register_hook(received.append)
     return result
 
 
@@ -93,7 +93,7 @@ def gradients_through(run: Run, request: Request, gradient: torch.Tensor) -> Gra
 def align_gradient(run: Run, request: Request) -> Result:
     result = run(request)
     if result.out.requires_grad and not state.is_transforming():
-        result.out.register_hook(lambda x: x if x is None or is_aligned(x) else packed_copy(x))  # type: ignore[no-untyped-call]
+        result.out.register_hook(lambda x: x if x is None or is_aligned(x) else packed_copy(x))
     return result
 
 
@@ -135,5 +135,5 @@ def refuse_second_derivatives(backend: str, run: Run, request: Request) -> Resul
 
     result = run(request)
     if result.out.requires_grad:
-        result.out.register_hook(refuse)  # type: ignore[no-untyped-call]
+        result.out.register_hook(refuse)
     return result
