@@ -1,4 +1,4 @@
-"""Write wheels_index.md and the tables in docs/backends.md from the data and the registry."""
+"""Write wheels_index.md and the tables of backends and known faults, from their data."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from attnsel.adapters import registry
+from attnsel.adapters.known_faults import KNOWN_FAULTS
 from attnsel.advice import catalogue, installs, matching
 from attnsel.advice.target import OS_NAMES, Target
 from attnsel.core.backend import Backend
@@ -106,6 +107,15 @@ def _backend_row(backend: Backend) -> list[str]:
     ]
 
 
+def _with_tables(name: str, tables: dict[str, str]) -> str:
+    """A page of the docs, with each table that starts with a key replaced by its value."""
+    page = (ROOT / "docs" / name).read_text("utf-8")
+    for start, text in tables.items():
+        (old,) = re.findall(rf"^{re.escape(start)}.*\n(?:\|.*\n)*", page, re.MULTILINE)
+        page = page.replace(old, text)
+    return page
+
+
 def backends_page() -> str:
     headings = [
         "Name",
@@ -126,18 +136,35 @@ def backends_page() -> str:
         "| Name | What it is": _table(headings, map(_backend_row, registry.BUILT_IN)),
         "| Name | Also accepted": _table(["Name", "Also accepted"], aliases),
     }
-    page = (ROOT / "docs" / "backends.md").read_text("utf-8")
-    for start, text in tables.items():
-        (old,) = re.findall(rf"^{re.escape(start)}.*\n(?:\|.*\n)*", page, re.MULTILINE)
-        page = page.replace(old, text)
-    return page
+    return _with_tables("backends.md", tables)
+
+
+def known_faults_page() -> str:
+    headings = ["Kernel", "Versions", "Calls", "Without attnsel", "With attnsel", "Source"]
+    rows = (
+        [
+            ", ".join(f"`{tag.split()[0]}`" for tag in fault.kernels),
+            fault.versions,
+            fault.calls,
+            fault.effect,
+            f"**Refused.** {fault.remedy}" if fault.refusal else fault.remedy,
+            re.sub(r"([\w/-]+)#(\d+)", r"[\g<0>](https://github.com/\1/issues/\2)", fault.source),
+        ]
+        for fault in KNOWN_FAULTS
+    )
+    return _with_tables("known-faults.md", {"| Kernel |": _table(headings, rows)})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if a page is stale")
     check = parser.parse_args().check
-    for name, text in (("wheels_index.md", wheels_index()), ("docs/backends.md", backends_page())):
+    pages = {
+        "wheels_index.md": wheels_index(),
+        "docs/backends.md": backends_page(),
+        "docs/known-faults.md": known_faults_page(),
+    }
+    for name, text in pages.items():
         if not check:
             (ROOT / name).write_text(text, "utf-8", newline="\n")
         elif (ROOT / name).read_text("utf-8") != text:

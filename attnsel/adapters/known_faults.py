@@ -1,7 +1,7 @@
 """The known faults of outside kernels, each with its exact workaround or its refusal.
 
-Workarounds are applied in this order, the first outermost. docs/known-faults.md is written from
-this table.
+Workarounds are applied in this order, the first outermost. scripts/generate_docs.py lists them in
+docs/known-faults.md.
 """
 
 from __future__ import annotations

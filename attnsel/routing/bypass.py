@@ -24,9 +24,9 @@ from attnsel.routing.mode import is_inside_layer
 from attnsel.routing.subclass import route_of
 
 _records: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()
-_hooks: weakref.WeakKeyDictionary[nn.Module, _Hook] = weakref.WeakKeyDictionary()
+# For each model that awaits its first pass: its name, and the layers that were routed.
+_watched = weakref.WeakKeyDictionary[nn.Module, tuple[str, weakref.WeakSet[nn.Module]]]()
 _found_clean: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_HOOK_KEY = -1  # Dynamo guards on a hook's key, and would compile again for each new one
 _MISSED = "calls SDPA in a way that set_backend could not see"
 
 
@@ -45,11 +45,11 @@ def _caller_among(
 class _Pass:
     """One call of a model, which ends when `frame` returns."""
 
-    def __init__(self, model: nn.Module, prefix: str, frame: types.FrameType) -> None:
+    def __init__(self, model: nn.Module, frame: types.FrameType) -> None:
         self._model, self._frame = model, frame
+        # A layer that was routed, and has been reset since, is unrouted on purpose.
+        prefix, self._routed = _watched.pop(model)
         self._names = {each: name for name, each in model.named_modules(prefix=prefix)}
-        # Layers whose backend has been reset since are unrouted on purpose.
-        self._routed = _hooks.pop(model).routed
         self._warned: set[str] = set()
 
     def _note(self, frame: types.FrameType | None, function: str) -> None:
@@ -88,24 +88,21 @@ intercept.never_compile(_Pass.on_event.__code__)
 class _Hook:
     """A forward pre-hook that runs once. A copy or a pickle of the model gets an idle one."""
 
-    def __init__(self, model: nn.Module, prefix: str) -> None:
-        self._prefix = prefix
-        self.routed = weakref.WeakSet(each for each in model.modules() if route_of(each))
-        intercept.pre_hooks_of(model)[_HOOK_KEY] = self
-
     def __call__(self, model: nn.Module, args: object) -> None:
         if torch.compiler.is_dynamo_compiling() or is_compiling_frames():
             return
-        if _hooks.get(model) is self and sys.getprofile() is None and not state.dispatch_modes():
+        if model in _watched and sys.getprofile() is None and not state.dispatch_modes():
             intercept.pre_hooks_of(model).pop(_HOOK_KEY, None)
             _found_clean.add(model)
-            sys.setprofile(_Pass(model, self._prefix, sys._getframe(1)).on_event)
+            sys.setprofile(_Pass(model, sys._getframe(1)).on_event)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, ({}, "get")  # {}.get(model, args) returns args
 
 
 intercept.never_compile(_Hook.__call__.__code__)
+# Dynamo guards on a hook and on its key, and would compile again for each new one.
+_HOOK, _HOOK_KEY = _Hook(), -1
 
 
 def _entry_points(model: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str]]:
@@ -121,7 +118,7 @@ def _entry_points(model: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, st
 
 def forget(module: nn.Module) -> None:
     _records.pop(module, None)
-    _hooks.pop(module, None)
+    _watched.pop(module, None)
     intercept.pre_hooks_of(module).pop(_HOOK_KEY, None)
 
 
@@ -132,7 +129,8 @@ def watch_next_pass(parts: dict[str, nn.Module], again: bool) -> None:
             forget(module)
         for model, name in _entry_points(part, prefix):
             if again or model not in _found_clean:
-                _hooks[model] = _Hook(model, name)
+                _watched[model] = name, weakref.WeakSet(filter(route_of, model.modules()))
+                intercept.pre_hooks_of(model)[_HOOK_KEY] = _HOOK
 
 
 def record_of(module: nn.Module) -> Record | None:

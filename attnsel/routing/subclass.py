@@ -126,7 +126,7 @@ def routed_class(module: nn.Module, methods: Iterable[str]) -> Any:
     """The class to give the module. No instance changes yet."""
     own = _own_class(module)
     ours = next((each for each in own.__mro__ if _BASE in vars(each)), None)
-    routed = ours or _subclass(_own_class(module))
+    routed = ours or _subclass(own)  # type: ignore[arg-type]
     for name in methods:
         if name not in getattr(routed, _TARGETS) and hasattr(getattr(routed, _BASE), name):
             _add_method(routed, name)
