@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import gc
 
 import models
 import peers
@@ -39,6 +40,7 @@ def main() -> None:
 
     for routed in (False, True):  # measuring
         seconds(20, routed)
+    gc.freeze()  # a full collection of two models would add 0.2 s to one step or the other
     rows = []
     for title, lengths in SCHEDULES.items():
         times = [(seconds(length, False), seconds(length, True)) for length in lengths]
