@@ -210,13 +210,13 @@ def test_a_bad_kernel_gives_way_and_the_report_says_so(
         layer(*random_qkv(dim=32))
 
 
-@pytest.mark.parametrize("slots", [1, 5, 12, 24, 300])
+@pytest.mark.parametrize("heads", [1, 5, 12, 24, 300])
 @pytest.mark.parametrize("length", [1, 77, 193, 4608, 32760])
-def test_schedule_has_an_item_for_every_row(slots, length):
-    plan = hopper_schedule.schedule(slots, length, 132)
+def test_schedule_has_an_item_for_every_row(heads, length):
+    plan = hopper_schedule.schedule(heads, length, 132)
     wide, narrow = (-(-length // (64 * groups)) for groups in (3, plan.narrow_groups))
-    assert 0 <= plan.wide_slots <= slots
-    assert plan.items == plan.wide_slots * wide + (slots - plan.wide_slots) * narrow
+    assert 0 <= plan.wide_heads <= heads
+    assert plan.items == plan.wide_heads * wide + (heads - plan.wide_heads) * narrow
 
 
 def test_schedule_spreads_the_last_round_of_flux():
