@@ -11,8 +11,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from attnsel.core.errors import AttnselError, UsageError, one_line
-from attnsel.diagnose import doctor, wheels
+from attnsel.advice.messages import one_line
+from attnsel.advice.target import installed_version
+from attnsel.core.errors import AttnselError, UsageError
+from attnsel.diagnose import bench_text, doctor, doctor_text, wheels
 
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
@@ -29,10 +31,14 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         help="names with commas (default: all that are available, except math and fp32)",
     )
     bench.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
+    bench.add_argument("--train", action="store_true", help="time the forward and the backward")
+    bench.add_argument("--markdown", action="store_true", help="print a table for a bug report")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attnsel", description="Attention backends for PyTorch.")
+    version = installed_version("attnsel") or "(not installed)"
+    parser.add_argument("--version", action="version", version=f"attnsel {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, add_arguments in (
         ("doctor", "show this machine and each backend's state", doctor.add_arguments),
@@ -78,15 +84,19 @@ def _launch(options: argparse.Namespace) -> int:
 
 
 def _answer(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    if options.command != "bench":
-        command = doctor if options.command == "doctor" else wheels
-        result = command.run(options)
-        return result, command.render(result)
+    if options.command == "doctor":
+        result = doctor.run(options)
+        return result, doctor_text.render(result)
+    if options.command == "wheels":
+        result = wheels.run(options)
+        return result, wheels.render(result)
+    if options.json and options.markdown:
+        raise UsageError("Pass either --json or --markdown.")
     _require_torch()
     from attnsel.diagnose import bench
 
-    result = bench.run(options.shape, options.backend, options.dtype)
-    return result, bench.render(result)
+    result = bench.run(options.shape, options.backend, options.dtype, options.train)
+    return result, (bench_text.markdown if options.markdown else bench_text.plain)(result)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

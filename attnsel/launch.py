@@ -24,7 +24,9 @@ def prepare(backend: str, target: str, is_module: bool) -> None:
     routing = WholeProcess(backend)
     if not is_module and not Path(target).exists():
         raise UsageError(f"There is no script {target!r}. For a module, put -m before its name.")
-    sys.path[:1] = [os.getcwd() if is_module else str(Path(target).resolve().parent)]
+    # Python put our own folder first, except under -I, -P or an embedded Python's ._pth file.
+    ours = 0 if sys.flags.isolated or getattr(sys.flags, "safe_path", False) else 1
+    sys.path[:ours] = [os.getcwd() if is_module else str(Path(target).resolve().parent)]
     if is_module and importlib.util.find_spec(target.partition(".")[0] or "-") is None:
         raise UsageError(f"There is no module {target!r}. For a script, leave out -m.")
     routing.start()

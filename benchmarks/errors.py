@@ -1,4 +1,4 @@
-"""Relative L2 error against float64 on hard inputs, beside SageAttention 2's."""
+"""Relative L2 error against float64 on hard inputs, beside the lossy peers'."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _row(name: str, calls: list[Tensors]) -> list[str]:
         if label == "sage" and head_dim > 128
         else f"{torch.tensor([_error(function, call) for call in calls]).max():.4f}"
         for label, function in peers.candidates().items()
-        if label != "cudnn"
+        if label not in peers.EXACT
     ]
 
 
@@ -43,7 +43,7 @@ def main() -> None:
     for head_dim in (128, 64):
         inputs = hard_inputs.synthetic(head_dim, torch.device("cuda"))
         rows += [_row(name, [tensors]) for name, tensors in inputs]
-    kernels = [label for label in peers.candidates() if label != "cudnn"]
+    kernels = [label for label in peers.candidates() if label not in peers.EXACT]
     print(peers.versions(), table(["Input", "Head dim", *kernels], rows), sep="\n")
 
 

@@ -20,6 +20,7 @@ from attnsel.core.text import table
 from attnsel.diagnose import accuracy
 from attnsel.diagnose.bench import SHAPES, parse_shape
 
+PEERS = ("cudnn", "flash3", "sage", "kitchen")
 PADDED_KEYS = 64  # few, so that a padded call gains nothing from the keys that it skips
 
 
@@ -75,15 +76,14 @@ def render(results: list[dict[str, Any]]) -> str:
             rows.append(
                 [
                     *(result["name"], label, f"{times[label]:.3f}"),
-                    *(
-                        f"{times[p] / times[label]:.2f}" if p in times else ""
-                        for p in ("cudnn", "sage")
-                    ),
+                    *(f"{times[p] / times[label]:.2f}" if p in times else "" for p in PEERS),
                     " ".join(f"{times[each] / times[label]:.3f}" for each in own[1:]),
                     *(f"{max(result['memory'][each] for each in own):.2f}", f"{error:.4f}"),
                 ]
             )
-    return table(["Shape", "Kernel", "ms", "x cuDNN", "x Sage", "Padded", "Memory", "Error"], rows)
+    return table(
+        ["Shape", "Kernel", "ms", *(f"x {p}" for p in PEERS), "Padded", "Memory", "Error"], rows
+    )
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ LISTS = (
     "https://raw.githubusercontent.com/wildminder/AI-windows-whl/main/wheels.json",
 )
 RELEASES = ("Dao-AILab/flash-attention", "woct0rdho/SageAttention")
-PACKAGES = ("flash-attn", "flash-attn-3", "sageattention")
+PACKAGES = ("flash-attn", "flash-attn-3", "sageattention", "sageattn3")
 # Users paste these links into a shell, so nothing but a plain URL on these hosts is taken.
 _URL = re.compile(r"https://(?:github\.com|huggingface\.co)/[\w.+%/-]+\.whl", re.ASCII)
 _BUILD = re.compile(r"cu(\d+)torch(\d+(?:\.\d+)*)(andhigher)?(?:cxx11abi(true|false))?")
@@ -55,11 +55,16 @@ def parse(url: str) -> Wheel | None:
     )
 
 
+def _is_recent(wheel: Wheel) -> bool:
+    """Publishers still build old flash-attn releases, which have no kernel for RTX 50."""
+    is_old = wheel.package == "flash-attn" and Version(wheel.version) < Version("2.7")
+    return not is_old and Version(wheel.torch.lstrip(">=")) >= Version("2.6")
+
+
 def merged(known: tuple[Wheel, ...], texts: Iterable[str]) -> tuple[Wheel, ...]:
     """A file that was uploaded again keeps the link that it had."""
     found = filter(None, (parse(url) for text in texts for url in _URL.findall(text)))
-    recent = (each for each in found if Version(each.torch.lstrip(">=")) >= Version("2.6"))
-    new = {wheel[:7]: wheel for wheel in recent}
+    new = {wheel[:7]: wheel for wheel in filter(_is_recent, found)}
     return (*known, *(new[build] for build in new.keys() - {wheel[:7] for wheel in known}))
 
 

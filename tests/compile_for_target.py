@@ -4,32 +4,11 @@ import json
 import sys
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from cross_compile import compile_for
 
 from attnsel.kernels import variants
 
-name, capability = sys.argv[1], divmod(int(sys.argv[2]), 10)
-compiled = []
-
-
-class AbsentDriver:
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[2]), 32)
-
-
-def compile_only(self, *args, grid, warmup, run=triton.JITFunction.run, **options):
-    compiled.append(run(self, *args, grid=grid, warmup=True, **options))
-
-
-triton.runtime.driver.set_active(AbsentDriver())
-triton.JITFunction.run = compile_only
+gpu = variants.GpuInfo(sys.argv[1], divmod(int(sys.argv[2]), 10), 128)
 results = []
 # Each head dim also takes one of the forms that are compiled separately.
 for dim, dtype, causal, masked in [
@@ -37,14 +16,11 @@ for dim, dtype, causal, masked in [
     (128, torch.bfloat16, False, True),
     (256, torch.bfloat16, False, False),
 ]:
-    tensor = torch.zeros(1, 2, 16, dim, dtype=dtype)
-    keep = torch.ones(1, 16, dtype=torch.bool) if masked else None
-    for fp8 in [False, True][: 1 + (capability >= (8, 9))]:
-        choices = variants.variants(variants.GpuInfo(name, capability, 128), dim, fp8)
+    for values in ["float16", "int8", "e4m3"][: 2 + (gpu.capability >= (8, 9))]:
+        choices = variants.variants(gpu, dim, values)
         for variant in choices[: 2 if dim == 128 else 1]:  # the fallback at one size is enough
-            compiled.clear()
-            variant(tensor, tensor, tensor, keep, causal, 1.0)
+            compiled = compile_for(gpu, variant, dim, dtype, causal, masked)
             shared = max(kernel.metadata.shared for kernel in compiled)
             assert all(kernel.asm["cubin"] for kernel in compiled)
-            results.append({"variant": variant.name, "dim": dim, "fp8": fp8, "shared": shared})
+            results.append({"variant": variant.name, "values": values, "shared": shared})
 print(json.dumps(results))

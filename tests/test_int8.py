@@ -17,14 +17,16 @@ GEFORCE = variants.GpuInfo("GeForce RTX 4090", (8, 9), 128)
 GPUS = {"own": (HERE, 0), "geforce": (GEFORCE, 0)}
 if HERE.capability == (9, 0):
     GPUS["own-fallback"] = (HERE, -1)
-FORMATS = {"int8": False} | ({"int8_fp8": True} if HERE.capability >= (8, 9) else {})
+FORMATS = {"int8": "float16", "int8_full": "int8"}
+if HERE.capability >= (8, 9):
+    FORMATS["int8_fp8"] = "e4m3"
 GPU = pytest.mark.gpu
 
 
 class Kernel:
-    def __init__(self, gpu, rank, fp8):
-        self.variant = lambda head_dim: variants.variants(gpu, head_dim, fp8)[rank]
-        self.limit = 0.045 if fp8 else 0.015
+    def __init__(self, gpu, rank, values):
+        self.variant = lambda head_dim: variants.variants(gpu, head_dim, values)[rank]
+        self.limit = {"float16": 0.015, "int8": 0.02, "e4m3": 0.045}[values]
 
     def __call__(self, query, key, value, keep=None, causal=False):
         head_dim = query.shape[-1]
@@ -36,7 +38,12 @@ class Kernel:
         return error(self(query, key, value, keep, causal), expected)
 
 
-@pytest.fixture(params=[(c, f) for c in GPUS for f in FORMATS], ids="-".join)
+def is_distinct(gpu, name):
+    """int8_full has one kernel, with one tiling for wgmma and one for the rest."""
+    return name != "int8_full" or gpu == "geforce" or (gpu == "own" and HERE.has_wgmma)
+
+
+@pytest.fixture(params=[(g, f) for g in GPUS for f in FORMATS if is_distinct(g, f)], ids="-".join)
 def kernel(request):
     gpu, formats = request.param
     return Kernel(*GPUS[gpu], FORMATS[formats])
@@ -160,7 +167,7 @@ def test_a_non_finite_input_shows_in_its_own_head(kernel, which, bad):
 
 
 def test_op_has_a_true_schema_and_shape_function():
-    arguments = (*random_qkv(1, 1, 20, 30), None, False, 0.1, False)
+    arguments = (*random_qkv(1, 1, 20, 30), None, False, 0.1, "float16")
     checks = ("test_schema", "test_faketensor")
     outcome = torch.library.opcheck(int8_attention, arguments, test_utils=checks)
     assert set(outcome.values()) == {"SUCCESS"}
@@ -169,7 +176,7 @@ def test_op_has_a_true_schema_and_shape_function():
 def test_op_refuses_what_would_read_out_of_bounds():
     query, key, value = random_qkv()
     with pytest.raises(ValueError, match="cannot take"):
-        int8_attention(query, key, value[:, :, :5], None, False, 0.1, False)
+        int8_attention(query, key, value[:, :, :5], None, False, 0.1, "float16")
 
 
 @pytest.fixture
@@ -195,7 +202,7 @@ def computes_zeros(operands, output, causal):
 def test_a_bad_kernel_gives_way_and_the_report_says_so(
     monkeypatch, unverified_variants, attend, cause
 ):
-    good = variants.variants(HERE, 64, False)[-1]
+    good = variants.variants(HERE, 64, "float16")[-1]
     bad = good._replace(name="Hopper kernel", attend=attend)
     monkeypatch.setattr(variants, "variants", lambda *_: [bad, good])
     monkeypatch.setenv("COLUMNS", "300")

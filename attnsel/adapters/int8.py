@@ -1,7 +1,8 @@
-"""attnsel's own kernels: INT8 Q.K, with P.V in float16 or FP8."""
+"""attnsel's own kernels: INT8 Q.K, with P.V in float16, FP8 or INT8."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -11,9 +12,11 @@ from attnsel.advice.target import parse_version
 from attnsel.compat import state
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
 from attnsel.core.limits import Limits, Reason
-from attnsel.core.platform import Platform, package
+from attnsel.core.platform import Platform, capability, package
+from attnsel.core.progress import announce_wait
 from attnsel.core.request import Request, Result
 from attnsel.core.spec import HALF, CallSpec
+from attnsel.kernels.scheme import ValueFormat
 
 _TRITON = Requirement("triton", "triton", "jit")
 _OLDEST_TRITON = "3.3"
@@ -23,18 +26,31 @@ def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
     yield from _TRITON.reasons(platform)
     found = package(platform, _TRITON.distribution)
     version = None if found is None else parse_version(found.version)
-    if version is not None and version < Version(
-        _OLDEST_TRITON
-    ):  # else the variant's own check will tell
+    if version is not None and version < Version(_OLDEST_TRITON):
         reason = f"{_TRITON.source(platform)} is too old; the kernels need {_OLDEST_TRITON}."
         yield "package", reason, "Upgrade torch and Triton together."
 
 
-def _backend(name: str, label: str, fp8: bool) -> Backend:
+def fastest_first(platform: Platform) -> tuple[Backend, ...]:
+    """Only data-centre cards have FP8 that beats INT8, and some Tritons emit none for RTX 50."""
+    if capability(platform)[0] in (9, 10):
+        return FP8_BACKEND, BACKEND
+    return FULL_BACKEND, FP8_BACKEND, BACKEND
+
+
+def _slower_than(values: ValueFormat, platform: Platform) -> tuple[Backend, ...]:
+    if values == "float16":
+        return FP8_BACKEND, FULL_BACKEND
+    return (
+        (FP8_BACKEND,) if values == "int8" and FULL_BACKEND not in fastest_first(platform) else ()
+    )
+
+
+def _backend(name: str, label: str, values: ValueFormat) -> Backend:
     def limits(platform: Platform, spec: CallSpec) -> Limits:
         return Limits(
             devices=("cuda", "cpu") if platform.triton_interpreter else ("cuda",),
-            min_capability=(8, 9) if fp8 else (8, 0),
+            min_capability=(8, 9) if values == "e4m3" else (8, 0),
             dtypes=HALF,
             max_head_dim=256,
             dense_mask=False,
@@ -42,6 +58,7 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
         )
 
     def load(platform: Platform, spec: CallSpec) -> Kernel:
+        announce_wait(spec.device.type)
         from attnsel.kernels.op import attend, int8_attention
         from attnsel.kernels.variants import KernelKey, verified_variant
 
@@ -49,13 +66,14 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
             keep = None if request.mask is None else request.mask.tensor.flatten(1)
             # The op costs host time, and only a tracer or a dispatch mode needs it.
             op = int8_attention if spec.opaque or state.dispatch_modes() else attend
-            return Result(op(*request.tensors, keep, request.is_causal, request.softmax_scale, fp8))
+            scale = request.softmax_scale
+            return Result(op(*request.tensors, keep, request.is_causal, scale, values))
 
         key = KernelKey(
             spec.device,
             getattr(torch, spec.cast_dtypes[0]),
             -(-spec.head_dim // 8) * 8,
-            fp8,
+            values,
             spec.causal,
             spec.mask is not None,
         )
@@ -74,8 +92,10 @@ def _backend(name: str, label: str, fp8: bool) -> Backend:
         requirements=(_TRITON,),
         other_reasons=_other_reasons,
         key_mask=True,
+        slower_than=functools.partial(_slower_than, values),
     )
 
 
-BACKEND = _backend("int8", "attnsel INT8", fp8=False)
-FP8_BACKEND = _backend("int8_fp8", "attnsel INT8 + FP8", fp8=True)
+BACKEND = _backend("int8", "attnsel INT8", "float16")
+FP8_BACKEND = _backend("int8_fp8", "attnsel INT8 + FP8", "e4m3")
+FULL_BACKEND = _backend("int8_full", "attnsel full INT8", "int8")

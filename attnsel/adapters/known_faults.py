@@ -64,7 +64,7 @@ def _has_many_scores(spec: CallSpec) -> bool:
 
 
 _CUTLASS = ("efficient", "xformers")
-_FUSED = (*_CUTLASS, "cudnn", "flash", "flash3", "flash4", "sage")
+_FUSED = (*_CUTLASS, "cudnn", "flash", "flash3", "flash4", "flex", "sage", "sage3", "kitchen")
 _TORCH, _SAGE = "pytorch/pytorch#", "thu-ml/SageAttention"
 _SEEN = "Seen on Hopper with torch 2.11"
 
@@ -268,7 +268,7 @@ KNOWN_FAULTS = (
     ),
     KnownFault(
         kernels=("sage in float16",),
-        versions="Version 1, and version 2 before sm89",
+        versions="Version 1, and version 2's float16 kernels",
         calls="Values above about 1000",
         effect="Float16 sums overflow: NaN, and black images.",
         remedy="Each head's values are scaled by a power of two.",
@@ -277,7 +277,7 @@ KNOWN_FAULTS = (
     ),
     KnownFault(
         kernels=("sage in FP8",),
-        versions="Version 2 from sm89",
+        versions="Version 2's FP8 kernels",
         calls="A channel of V that is all zeros",
         effect="It is divided by its peak: NaN.",
         remedy="That channel of the result is zeroed.",
@@ -294,8 +294,18 @@ KNOWN_FAULTS = (
         workaround=sage.renormalise,
     ),
     KnownFault(
-        kernels=("sage 1",),
-        versions="Version 1",
+        kernels=("sage with unfilled tiles",),
+        versions="Version 2's float16 CUDA kernel, before the Windows fork's post6",
+        calls="Fewer than 64 keys",
+        effect="The rest of the tile is whatever shared memory held: NaN.",
+        remedy="The keys and values are repeated to fill it.",
+        source="woct0rdho/SageAttention#98",
+        applies=lambda _, spec: spec.keys < 64 or spec.mask_read or spec.causal,
+        workaround=sage.fill_one_tile,
+    ),
+    KnownFault(
+        kernels=("sage 1", "sage3"),
+        versions="Versions 1 and 3",
         calls="All",
         effect="It overwrites the caller's keys.",
         remedy="It gets a copy.",
@@ -303,8 +313,8 @@ KNOWN_FAULTS = (
         workaround=sage.copy_key,
     ),
     KnownFault(
-        kernels=("sage 2",),
-        versions="Version 2",
+        kernels=("sage on the default stream",),
+        versions="Version 2, before the Windows fork's post5",
         calls="Any call on a side stream",
         effect="It launches on the default stream, and may read tensors before they are written.",
         remedy="The streams are synchronised. It cannot be captured in a CUDA graph.",

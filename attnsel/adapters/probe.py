@@ -4,31 +4,20 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.metadata
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
-from attnsel.advice.target import this_os
+from attnsel.advice.messages import one_line
+from attnsel.advice.target import installed_version as installed_version
+from attnsel.advice.target import parse_version, this_os, too_old
 from attnsel.compat.state import autocast_dtype
 from attnsel.core.backend import Backend, Requirement
-from attnsel.core.errors import one_line
+from attnsel.core.errors import UnsupportedError
 from attnsel.core.platform import Gpu, Package, Platform
 from attnsel.core.spec import dtype_name
-
-_ALSO_PUBLISHED_AS = {"triton": ("triton-windows", "pytorch-triton")}
-
-
-@functools.cache
-def installed_version(distribution: str) -> str | None:
-    for name in (distribution, *_ALSO_PUBLISHED_AS.get(distribution, ())):
-        try:
-            return importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return None
 
 
 @functools.cache
@@ -67,6 +56,8 @@ def _cudnn_version() -> tuple[int, int] | None:
 
 def _without_gpus(accelerator: str) -> Platform:
     """This starts no driver, which a forked worker must not."""
+    if problem := too_old(parse_version(torch.__version__)):
+        raise UnsupportedError(problem)
     return Platform(
         os=this_os(),
         torch=str(torch.__version__),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -14,9 +14,12 @@ from attnsel.adapters import (
     flash,
     flash3,
     flash4,
+    flex,
     fp32,
     int8,
+    kitchen,
     sage,
+    sage3,
     sdpa,
     sdpa_flash,
     sdpa_math,
@@ -29,7 +32,7 @@ from attnsel.core.errors import UsageError, nearest
 from attnsel.core.limits import Limits
 
 AUTOMATIC = ("auto", "fast")
-BUILT_IN = (
+_RESERVED_BACKENDS = (
     sdpa.BACKEND,
     cudnn.BACKEND,
     efficient.BACKEND,
@@ -44,6 +47,31 @@ BUILT_IN = (
     int8.BACKEND,
     int8.FP8_BACKEND,
 )
+# Programs may already register these names, and then keep their own meaning of them.
+BUILT_IN = (
+    *_RESERVED_BACKENDS,
+    int8.FULL_BACKEND,
+    kitchen.BACKEND,
+    flex.BACKEND,
+    sage3.BACKEND,
+    *sage.NAMED_KERNELS,
+)
+# What diffusers, OneTrainer and ComfyUI store. A Hub name means the installed package's kernel.
+STORED_NAMES = {
+    "sdpa": ("split", "sub_quad"),
+    "flash": ("flash_hub", "flash_varlen_hub", "flash_split"),
+    "flash3": ("_flash_3_hub", "_flash_3_varlen_hub"),
+    "flash4": ("flash_4_hub",),
+    "sage": ("sage_hub",),
+}
+NO_ADAPTER = {
+    "_native_npu": "sdpa",
+    "_native_xla": "sdpa",
+    "aiter": "flash",
+    "aiter_fa2_hub": "flash",
+    "aiter_sage_hub": "sage",
+}
+"""Their other names, each with what to use instead."""
 _IGNORED = re.compile(r"""[\s_"'-]""")
 
 
@@ -51,12 +79,15 @@ def _spelling(text: str) -> str:
     return _IGNORED.sub("", text).lower()
 
 
-_RESERVED = {name: name for name in AUTOMATIC} | {
-    _spelling(alias): backend.name
-    for backend in BUILT_IN
-    for alias in (backend.name, *backend.aliases)
-}
-_names = dict(_RESERVED)
+def _names_of(backends: Iterable[Backend]) -> dict[str, str]:
+    return {
+        _spelling(alias): each.name for each in backends for alias in (each.name, *each.aliases)
+    }
+
+
+_RESERVED = {name: name for name in AUTOMATIC} | _names_of(_RESERVED_BACKENDS)
+_names = _RESERVED | _names_of(BUILT_IN)
+_names |= {_spelling(alias): name for name, aliases in STORED_NAMES.items() for alias in aliases}
 _backends = {backend.name: backend for backend in BUILT_IN}
 
 
@@ -71,6 +102,9 @@ def backend_named(name: str) -> Backend:
 def _canonical(text: str, origin: str) -> str:
     name = _names.get(_spelling(text))
     if name is None:
+        for stored, other in NO_ADAPTER.items():
+            if _spelling(stored) == _spelling(text):
+                raise UsageError(f"attnsel has no adapter for {stored}{origin}. Use {other!r}.")
         guess = nearest(_spelling(text), _names)
         hint = f" Did you mean {_names[guess]!r}?" if guess else ""
         choices = ", ".join([*AUTOMATIC, *_backends])
@@ -99,6 +133,19 @@ def is_blank(text: str) -> bool:
     return not text or not _spelling(text)
 
 
+def _claim(name: str) -> str:
+    """The name under which a user's function goes. A built-in backend of that name gives way."""
+    known = _backends.get(_names.get(_spelling(name), ""))
+    if known is not None and known.fingerprint:
+        return known.name
+    if known is not None and _spelling(known.name) == _spelling(name):
+        del _backends[known.name]
+        for alias in [alias for alias, meaning in _names.items() if meaning == known.name]:
+            del _names[alias]
+    _names[_spelling(name)] = name
+    return name
+
+
 def register_backend(
     name: str,
     function: Callable[..., torch.Tensor],
@@ -123,6 +170,6 @@ def register_backend(
         )
     if not isinstance(limits, Limits | None):
         raise UsageError(f"limits must be an attnsel.Limits or None, not {limits!r}.")
-    name = _names.setdefault(_spelling(name), name)
+    name = _claim(name)
     _backends[name] = custom_backend(name, function, limits or Limits(), label or name, exact)
     clear_caches()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -16,15 +18,47 @@ from attnsel.core.spec import HALF, CallSpec
 from attnsel.transforms.sage_workarounds import on_default_stream
 
 _PACKAGE = Requirement("sageattention", "sageattention", "sageattn")
-# The extension that version 2 needs on each GPU; sm86 runs a Triton kernel.
-_EXTENSIONS = {
-    (8, 0): "_qattn_sm80",
-    (8, 6): None,
-    (8, 9): "_qattn_sm89",
-    (9, 0): "_qattn_sm90",
-    (12, 0): "_qattn_sm89",
-    (12, 1): "_qattn_sm89",
+
+
+class _SageKernel(NamedTuple):
+    """One of version 2's."""
+
+    suffix: str
+    label: str
+    extension: str | None
+    oldest: tuple[int, int]
+    newest: tuple[int, int] | None = None
+
+
+_TRITON = _SageKernel("fp16_triton", "float16, in Triton", None, (7, 5), (9, 0))
+_FP16 = _SageKernel("fp16_cuda", "float16, in CUDA", "_qattn_sm80", (8, 0))
+_FP8 = _SageKernel("fp8_cuda", "FP8", "_qattn_sm89", (8, 9))
+_FP8_SM90 = _SageKernel("fp8_cuda_sm90", "FP8, for Hopper", "_qattn_sm90", (9, 0), (9, 0))
+# What `sageattn` runs on each GPU, upstream (0) and from these releases of the Windows fork.
+_USUAL = {
+    0: {(8, 0): _FP16, (8, 6): _TRITON, (8, 9): _FP8, (9, 0): _FP8_SM90}
+    | {(12, 0): _FP8, (12, 1): _FP8},
+    1: {(7, 5): _TRITON},
+    4: {(8, 6): _FP16},
+    5: {(8, 7): _FP16, (10, 0): _FP8},
 }
+
+
+def _is_version_1(platform: Platform) -> bool:
+    found = package(platform, _PACKAGE.distribution)
+    return found is not None and found.version.startswith(("0.", "1."))
+
+
+def _fork_release(platform: Platform) -> int:
+    """The N of the Windows fork's "2.2.0+cu128torch2.9.1.postN"."""
+    found = package(platform, _PACKAGE.distribution)
+    release = found and re.fullmatch(r"2\.2\.0\+cu.*\.post(\d+)", found.version)
+    return int(release[1]) if release else 0
+
+
+def _usual_kernel(platform: Platform) -> _SageKernel | None:
+    tables = (each for since, each in _USUAL.items() if since <= _fork_release(platform))
+    return {gpu: each for table in tables for gpu, each in table.items()}.get(capability(platform))
 
 
 def _kernel_of(sageattn: Callable[..., torch.Tensor]) -> Run:
@@ -41,61 +75,105 @@ def _kernel_of(sageattn: Callable[..., torch.Tensor]) -> Run:
 def _has_unmasked_tail(sageattn: Callable[..., torch.Tensor], device: torch.device) -> bool:
     """Values of one must give one. Some builds were mended without a change of version."""
     generator = torch.Generator().manual_seed(0)
-    drawn = torch.randn(2, 1, 1, 12, 64, generator=generator, device="cpu")
-    query, key = drawn.to(device, torch.float16)
-    run, request = _kernel_of(sageattn), Request(query, key, torch.ones_like(key))
-    result = on_default_stream(run, request) if query.is_cuda else run(request)
-    return bool(result.out.float().mean() < 0.9)
+    query, key, value = torch.randn(3, 1, 1, 76, 64, generator=generator, device="cpu").half()
+    expected = (query.float() @ key.float().mT / 8).softmax(-1) @ value.float()
+
+    def attend(values: torch.Tensor) -> torch.Tensor:
+        request = Request(query.to(device), key.to(device, copy=True), values.to(device))
+        run = _kernel_of(sageattn)
+        result = on_default_stream(run, request) if request.query.is_cuda else run(request)
+        return result.out.float().cpu()
+
+    share = attend(torch.ones_like(value))
+    # A build without code for this GPU launches nothing, and reports no error.
+    if not (attend(value) / share - expected).norm() < 0.2 * expected.norm():
+        raise RuntimeError("a small call gave a wrong result.")
+    return bool(share.mean() < 0.9)
 
 
-def _is_version_2(platform: Platform) -> bool:
-    found = package(platform, _PACKAGE.distribution)
-    return found is not None and not found.version.startswith(("0.", "1."))
-
-
-def _limits(platform: Platform, spec: CallSpec) -> Limits:
+def _limits(named: _SageKernel | None, platform: Platform, spec: CallSpec) -> Limits:
+    release, version_1 = _fork_release(platform), _is_version_1(platform)
+    is_absent = package(platform, _PACKAGE.distribution) is None
+    oldest = (7, 5) if release else (8, 0)
     return Limits(
-        devices=("cuda",) if _is_version_2(platform) else ("cuda", "rocm"),
-        min_capability=(8, 0),
-        dtypes=HALF,
-        max_head_dim=128,
+        devices=("cuda", "rocm") if (version_1 or is_absent) and not named else ("cuda",),
+        min_capability=max(oldest, named.oldest) if named else oldest,
+        max_capability=named.newest if named else None,
+        dtypes=("float16",) if release and capability(platform) == (7, 5) else HALF,
+        max_head_dim=256 if release >= 5 else 128,
         dense_mask=False,
         dropout=False,
     )
 
 
-def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
+def _other_reasons(
+    named: _SageKernel | None, platform: Platform, spec: CallSpec
+) -> Iterator[Reason]:
     yield from _PACKAGE.reasons(platform)
-    gpu = capability(platform)
-    if _is_version_2(platform) and gpu >= (8, 0) and gpu not in _EXTENSIONS:
-        yield "device", f"SageAttention 2 has no kernel for {platform.gpus[0]}.", "Use int8."
+    if _is_version_1(platform):
+        if named:
+            reason = f"{_PACKAGE.source(platform)} has one kernel; version 2 lets you choose."
+            yield "package", reason, "Use sage, or see `attnsel wheels sage`."
+        return
+    is_installed = package(platform, _PACKAGE.distribution) is not None
+    if is_installed and capability(platform) >= (8, 0) and not (named or _usual_kernel(platform)):
+        yield "device", f"this SageAttention 2 has no kernel for {platform.gpus[0]}.", "Use fast."
 
 
-def _load(platform: Platform, spec: CallSpec) -> Kernel:
-    module = importlib.import_module(_PACKAGE.module)
-    version_2 = hasattr(module, "sageattn_qk_int8_pv_fp16_cuda")
-    if version_2 and (extension := _EXTENSIONS.get(capability(platform))):
-        importlib.import_module(f"sageattention.{extension}")  # the package hides this failure
-    in_fp8 = version_2 and capability(platform) >= (8, 9)
-    tags = [
-        "sage",
-        "sage 2" if version_2 else "sage 1",
-        "sage in FP8" if in_fp8 else "sage in float16",
-    ]
-    if _has_unmasked_tail(module.sageattn, spec.device):
+def _tags(kernel: _SageKernel | None, release: int) -> Iterator[str]:
+    yield "sage"
+    yield "sage in FP8" if kernel in (_FP8, _FP8_SM90) else "sage in float16"
+    if kernel is None:
+        yield "sage 1"
+    elif release < 5:
+        yield "sage on the default stream"
+    if kernel is _FP16 and release < 6:
+        yield "sage with unfilled tiles"
+
+
+def _load(named: _SageKernel | None, platform: Platform, spec: CallSpec) -> Kernel:
+    module, release = importlib.import_module(_PACKAGE.module), _fork_release(platform)
+    usual = _usual_kernel(platform) or _TRITON
+    kernel = (named or usual) if hasattr(module, "sageattn_qk_int8_pv_fp16_cuda") else None
+    if kernel and kernel.extension:
+        importlib.import_module(f"sageattention.{kernel.extension}")  # the package hides a failure
+    # sageattn also knows the options that its usual kernel needs on this GPU.
+    name = f"sageattn_qk_int8_pv_{named.suffix}" if named and named != usual else "sageattn"
+    function, tags = getattr(module, name), list(_tags(kernel, release))
+    if _has_unmasked_tail(function, spec.device):
         tags.append("sage with an unmasked tail")
-    run, source = _kernel_of(module.sageattn), _PACKAGE.source(platform)
-    return Kernel(run, source, (64, 128), tags=tuple(tags), uneven_causal=False)
+    return Kernel(
+        _kernel_of(function),
+        _PACKAGE.source(platform),
+        (64, 128, 256),
+        tags=tuple(tags),
+        uneven_causal=False,
+    )
 
 
-BACKEND = Backend(
-    "sage",
-    "SageAttention",
-    _limits,
-    _load,
-    exact=False,
-    aliases=("sageattn", "sage_attention", "sage_varlen"),
-    requirements=(_PACKAGE,),
-    other_reasons=_other_reasons,
-    traceable=False,
+def _backend(name: str, label: str, named: _SageKernel | None, *aliases: str) -> Backend:
+    return Backend(
+        name,
+        label,
+        functools.partial(_limits, named),
+        functools.partial(_load, named),
+        exact=False,
+        aliases=aliases,
+        requirements=(_PACKAGE,),
+        other_reasons=functools.partial(_other_reasons, named),
+        traceable=False,
+        competes="never" if named else "on GPUs",
+    )
+
+
+BACKEND = _backend("sage", "SageAttention", None, "sageattn", "sage_attention", "sage_varlen")
+NAMED_KERNELS = tuple(
+    _backend(
+        f"sage_{each.suffix}",
+        f"Sage 2 with P.V in {each.label}",
+        each,
+        f"_sage_qk_int8_pv_{each.suffix}",
+        f"sageattn_qk_int8_pv_{each.suffix}",
+    )
+    for each in (_TRITON, _FP16, _FP8, _FP8_SM90)
 )

@@ -25,6 +25,11 @@ class Wheel(NamedTuple):
     publisher: str
     url: str
 
+    @property
+    def home(self) -> str:
+        """The start of the link: its publisher's repository."""
+        return "/".join(self.url.split("/")[:5])
+
 
 class Catalogue(NamedTuple):
     listed: str

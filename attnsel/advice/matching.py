@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag
 from packaging.version import Version
 
+from attnsel.advice.cards import runs_on
 from attnsel.advice.catalogue import OFFICIAL, Wheel, shipped
 from attnsel.advice.target import Target
 
@@ -28,10 +29,14 @@ def _fits_torch(wheel: Wheel, torch: Version) -> bool:
     return not torch.is_prerelease and torch in SpecifierSet(f"=={wheel.torch}{series}")
 
 
-def _fits_cuda(wheel: Wheel, cuda: str | None) -> bool:
-    major = (cuda or "").partition(".")[0]
-    loose = wheel.publisher == _ANY_CUDA_MINOR and wheel.cuda.partition(".")[0] == major
-    return wheel.cuda in (cuda, major) or loose
+def _fits_cuda(wheel: Wheel, target: Target) -> bool:
+    """A CUDA runtime loads what an earlier one of its major version built."""
+    if target.cuda is None or (
+        target.card and "." in wheel.cuda and not runs_on(target.card, wheel.cuda)
+    ):
+        return False
+    built, wanted = Version(wheel.cuda), Version(target.cuda)
+    return built.major == wanted.major and (built <= wanted or wheel.publisher == _ANY_CUDA_MINOR)
 
 
 def _installable(package: str, target: Target) -> list[Wheel]:
@@ -53,16 +58,18 @@ def _best(wheels: Iterable[Wheel], target: Target) -> Wheel | None:
         # "torch 2.9" leaves the patch open, and only some wheels suit every patch.
         one_patch = len(built_for(wheel).release) == 3 and not wheel.torch.startswith(">=")
         certain = len(target.torch.release) > 2 or not one_patch
-        own_cuda = wheel.publisher != _ANY_CUDA_MINOR or wheel.cuda == target.cuda
-        version = Version(wheel.version)
-        return wheel.publisher == OFFICIAL, certain, own_cuda, version, "manylinux" in wheel.tag
+        # The Windows fork's later builds mend faults, which matters more than CUDA's minor version.
+        own_cuda = wheel.cuda == target.cuda or "." not in wheel.cuda
+        suits = own_cuda or wheel.publisher == _ANY_CUDA_MINOR
+        rest = Version(wheel.version), own_cuda, Version(wheel.cuda), "manylinux" in wheel.tag
+        return suits, wheel.publisher == OFFICIAL, certain, *rest
 
     return max(wheels, key=merit, default=None)
 
 
 def best_wheel(package: str, target: Target) -> Wheel | None:
     """An official build before any other, and then the newest."""
-    wheels = (each for each in _installable(package, target) if _fits_cuda(each, target.cuda))
+    wheels = (each for each in _installable(package, target) if _fits_cuda(each, target))
     return _best((each for each in wheels if _fits_torch(each, target.torch)), target)
 
 
@@ -72,6 +79,6 @@ def nearest_wheel(package: str, target: Target) -> Wheel | None:
     def distance(wheel: Wheel) -> tuple[object, ...]:
         built, wanted = built_for(wheel), target.torch
         minors = (built.major - wanted.major) * 100 + built.minor - wanted.minor
-        return not _fits_cuda(wheel, target.cuda), abs(minors), -minors, -built.micro
+        return not _fits_cuda(wheel, target), abs(minors), -minors, -built.micro
 
     return min(_installable(package, target), key=distance, default=None)

@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from attnsel.advice.target import Target, this_os
 
 SHELLS = ("posix", "cmd", "powershell")
+_EITHER = "cmd or powershell"
 _BARE = re.compile(r"[\w./\\:-]+")
 
 
 def usual_shell(target: Target) -> str:
     if target.os != "windows" or (this_os() == "windows" and "MSYSTEM" in os.environ):
         return "posix"
-    # cmd sets PROMPT. Its quoting suits PowerShell too, unless the program's own path is quoted.
-    return "cmd" if this_os() != "windows" or "PROMPT" in os.environ else "powershell"
+    # cmd sets PROMPT, but a PowerShell that was started from cmd inherits it.
+    return _EITHER if this_os() != "windows" or "PROMPT" in os.environ else "powershell"
 
 
 def join(words: Sequence[str], shell: str) -> str:
@@ -31,9 +32,16 @@ def join(words: Sequence[str], shell: str) -> str:
     return " ".join(quoted if quoted[0] == words[0] else ["&", *quoted])
 
 
-def pip_install(arguments: Sequence[str], shell: str, here: bool) -> str:
-    """With `here`, into this interpreter, whichever `python` comes first on the path."""
-    program = [sys.executable if here else "python", "-m", "pip", "install"]
+def pip(arguments: Sequence[str], shell: str, here: bool) -> list[str]:
+    """The command, and on a second line PowerShell's, if the shell is in doubt and they differ.
+
+    With `here`, it is for this interpreter, whichever `python` comes first on the path.
+    """
+    words = [sys.executable if here else "python", "-m", "pip", *arguments]
     if here and importlib.util.find_spec("pip") is None:  # as in uv's environments
-        program = ["uv", "pip", "install", "--python", sys.executable]
-    return join([*program, *arguments], shell)
+        words = ["uv", "pip", arguments[0], "--python", sys.executable, *arguments[1:]]
+    if shell != _EITHER:
+        return [join(words, shell)]
+    command = join(words, "cmd")
+    suits_both = not re.search(r'^"|[$`]', command)
+    return [command] if suits_both else [command, f"In PowerShell: {join(words, 'powershell')}"]

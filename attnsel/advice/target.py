@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 import importlib.util
 import platform as host
 import re
 import sys
 import sysconfig
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from packaging import tags
 from packaging.version import InvalidVersion, Version
 
+from attnsel.advice.cards import Card
+
+# Checked when attnsel runs. As a requirement, it would have pip replace an older CUDA torch.
+_OLDEST_TORCH = "2.7"
+_ALSO_PUBLISHED_AS = {"triton": ("triton-windows", "pytorch-triton")}
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _ASSUMED_GLIBC = 35  # of a Linux machine that is only described: Ubuntu 22.04's
 OS_NAMES = {"windows": "Windows", "linux": "Linux", "darwin": "macOS"}
@@ -39,6 +45,25 @@ def parse_version(text: str) -> Version | None:
         return None
 
 
+def too_old(torch: Version | None) -> str | None:
+    if torch is None or torch.release >= Version(_OLDEST_TORCH).release:
+        return None
+    return (
+        f"attnsel needs torch {_OLDEST_TORCH} or later, and this is {torch}. "
+        "Upgrade it with the command on PyTorch's Get Started page."
+    )
+
+
+@functools.cache
+def installed_version(distribution: str) -> str | None:
+    for name in (distribution, *_ALSO_PUBLISHED_AS.get(distribution, ())):
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
 def installed_torch() -> tuple[Version | None, str | None]:
     """Its version and its CUDA, read without importing it, since it may not load."""
     try:
@@ -60,6 +85,15 @@ class Target:
     arch: str = "x86_64"
     cxx11abi: bool | None = None
     """None for that of torch's own builds."""
+    card: Card | None = None
+    """None if it is not known."""
+
+    @property
+    def is_rocm(self) -> bool:
+        return "rocm" in (self.torch.local or "")
+
+    def is_before(self, capability: tuple[int, int]) -> bool:
+        return self.card is not None and self.card.capability < capability
 
     @property
     def is_this_interpreter(self) -> bool:
@@ -77,7 +111,7 @@ class Target:
         kinds = ("linux", "manylinux2014", *glibcs) if self.os == "linux" else (self.os,)
         return [f"{kind}_{self.arch}" for kind in kinds]
 
-    @cached_property
+    @functools.cached_property
     def supported_tags(self) -> frozenset[tags.Tag]:
         if self.is_this_interpreter:
             return frozenset(tags.sys_tags())
@@ -87,6 +121,6 @@ class Target:
         return frozenset(tag for tag in found if not (abi.endswith("t") and tag.abi == "abi3"))
 
     def __str__(self) -> str:
-        build = f"CUDA {self.cuda}" if self.cuda else "no CUDA"
+        build = f"CUDA {self.cuda}" if self.cuda else "ROCm" if self.is_rocm else "no CUDA"
         system = f"{OS_NAMES.get(self.os, self.os)} {self.arch}"
         return f"{system}, Python {self.python}, torch {self.torch.public}, {build}"

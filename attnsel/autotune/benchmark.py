@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
+from attnsel.advice.messages import one_line
 from attnsel.autotune import cache, timing, verify
-from attnsel.core.errors import Rejection, one_line
+from attnsel.core.errors import Rejection
 from attnsel.core.request import Request
 from attnsel.core.spec import CallSpec
 from attnsel.selection.candidates import Candidate, is_out_of_memory

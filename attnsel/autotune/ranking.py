@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import torch
 
-from attnsel.adapters.probe import installed_version, probe, probe_package
+from attnsel.adapters.probe import hardware_of, installed_version, probe, probe_package
 from attnsel.autotune import cache, key, timing
 from attnsel.autotune.benchmark import Benchmark
 from attnsel.compat import state
 from attnsel.core.backend import Backend
 from attnsel.core.cache import BoundedCache
 from attnsel.core.errors import Rejection
+from attnsel.core.progress import announce_wait
 from attnsel.core.request import Request
 from attnsel.core.spec import CallSpec
 from attnsel.selection.candidates import Candidate, candidates_of, competitors
@@ -75,7 +76,10 @@ def _competing(spec: CallSpec, lossy: bool) -> tuple[list[Candidate], list[Rejec
     """Those that fit the call, and why the other installed backends do not."""
     found: list[Candidate] = []
     skipped: list[Rejection] = []
-    for backend in competitors(spec, lossy):
+    machine = hardware_of(spec.device)
+    for backend in sorted(competitors(spec, lossy), key=lambda b: len(b.slower_than(machine))):
+        if any(each.backend in backend.slower_than(machine) for each in found):
+            continue
         crash = _import_packages(backend, spec)
         candidates, rejections = ([], [crash]) if crash else candidates_of(backend, spec)
         subjects = {each.subject for each in rejections}
@@ -133,6 +137,8 @@ def _measure(candidates: list[Candidate], request: Request, spec: CallSpec, trie
 def rank(request: Request, spec: CallSpec, lossy: bool) -> Ranking:
     """The first call of each kind is measured."""
     lossy = lossy and (spec.device.type == "cpu" or spec.operations >= _LEAST_FOR_LOSSY)
+    if lossy and not spec.training:
+        announce_wait(spec.device.type)
     candidates, skipped = _competing(spec, lossy)
     if [each.backend.exact for each in candidates] in ([], [True]):
         return Ranking([], skipped)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from attnsel.advice.causes import explain
+from attnsel.advice.cards import Card
+from attnsel.advice.causes import UNKNOWN, explain
 from attnsel.advice.installs import advice_for
 from attnsel.core.errors import Rejection
 from attnsel.core.limits import Limits, Reason, reasons_against
@@ -37,7 +38,9 @@ class Requirement:
 
     def _advice(self, platform: Platform) -> str:
         cuda = platform.runtime if platform.accelerator != "rocm" else None
-        return self.install or advice_for(self.distribution, platform.os, platform.torch, cuda)
+        card = Card(*astuple(platform.gpus[0])) if platform.accelerator == "cuda" else None
+        where = (platform.os, platform.torch, cuda, card)
+        return self.install or advice_for(self.distribution, *where)
 
     def reasons(self, platform: Platform) -> Iterator[Reason]:
         found = package(platform, self.distribution)
@@ -46,8 +49,7 @@ class Requirement:
         elif found.error is not None:
             reason = f"{found.name} {found.version} is installed but does not load: {found.error}"
             reason = reason.rstrip(".") + "."
-            guess = f"It may be built for another torch or CUDA. {self._advice(platform)}"
-            yield "package", reason, explain(found.error) or guess
+            yield "package", reason, explain(found.error) or UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ class Backend:
     """The field of `Switches` with which users keep `auto` from choosing it."""
     competes: Literal["everywhere", "on GPUs", "off NVIDIA GPUs", "never"] = "on GPUs"
     """Where `auto` and `fast` time it."""
+    slower_than: Callable[[Platform], tuple[Backend, ...]] = lambda platform: ()
+    """It is not compiled and timed where one of these is a candidate."""
     fingerprint: str = ""
     """Of a registered function's code. A built-in backend has none."""
 

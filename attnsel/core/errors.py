@@ -58,11 +58,6 @@ def unsupported(
     return UnsupportedError("\n".join(lines), rejections)
 
 
-def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text if len(text) <= 400 else text[:400] + '...'}"
-
-
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return matches[0] if matches else None

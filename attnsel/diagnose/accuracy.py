@@ -17,6 +17,7 @@ from attnsel.masks.types import Dense
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 _SAMPLED_ROWS, _SAMPLED_HEADS = 512, 4
+_FOUR_BIT = {"sage3": 0.3}
 
 
 class Shape(NamedTuple):
@@ -59,10 +60,37 @@ def run_on(
     return result.out, result.choice.source if result.choice else ""
 
 
-def relative_error(output: torch.Tensor, tensors: Tensors) -> float:
-    """Relative L2 error of unmasked attention, over evenly spaced heads and query rows."""
+def tolerance(name: str, exact: bool) -> float:
+    """The relative error on Gaussian inputs above which a kernel is faulty."""
+    return 0.01 if exact else _FOUR_BIT.get(name, 0.08)
+
+
+def _sample(
+    output: torch.Tensor, tensors: Tensors, count: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Evenly spaced heads and query rows of unmasked attention, and the same in float64."""
     heads = slice(None, None, -(-output.shape[1] // _SAMPLED_HEADS))
     request = Request(*(x[-1:, heads] for x in tensors))  # type: ignore[arg-type]
-    rows = verify.spaced_rows(request, _SAMPLED_ROWS)
-    expected = verify.reference(verify.only_rows(request, rows))
-    return verify.relative_error(output[-1:, heads][:, :, rows], expected)
+    rows = verify.spaced_rows(request, count)
+    return output[-1:, heads][:, :, rows], verify.reference(verify.only_rows(request, rows))
+
+
+def relative_error(output: torch.Tensor, tensors: Tensors) -> float:
+    """In the L2 norm, over a sample of the output."""
+    return verify.relative_error(*_sample(output, tensors, _SAMPLED_ROWS))
+
+
+def training_error(output: torch.Tensor, tensors: Tensors) -> float:
+    """The worst of the output's and the three gradients', for a loss on a sample of the rows."""
+    actual, expected = _sample(output, tensors, _SAMPLED_ROWS // 4)
+    seeded = torch.Generator().manual_seed(1)
+    gradient = torch.randn(actual.shape, generator=seeded).to(actual.dtype)
+    got = torch.autograd.grad(actual, tensors, gradient.to(actual))
+    wanted = torch.autograd.grad(expected, tensors, gradient.to(expected))
+    errors = [verify.relative_error(actual.detach(), expected.detach())]
+    # Both gradients have the inputs' dtype, and are zero outside the sample.
+    for found, reference in zip(got, wanted, strict=True):
+        size = torch.linalg.vector_norm(reference, dtype=torch.float32)
+        distance = torch.linalg.vector_norm(found - reference, dtype=torch.float32)
+        errors.append(float(distance) / (float(size) or 1.0))
+    return float(torch.tensor(errors).max())  # unlike Python's max, it keeps a NaN

@@ -7,22 +7,18 @@ from typing import Any
 
 import torch
 
-from attnsel.adapters.probe import probe
-from attnsel.advice.causes import explain
+from attnsel.adapters.probe import hardware_of, probe
+from attnsel.advice.causes import UNKNOWN, explain
+from attnsel.advice.messages import one_line
 from attnsel.core.backend import Backend
-from attnsel.core.errors import Rejection, UnsupportedError, one_line
-from attnsel.core.platform import each_device
+from attnsel.core.errors import Rejection, UnsupportedError
+from attnsel.core.platform import capability, each_device
 from attnsel.core.spec import CallSpec
 from attnsel.diagnose import accuracy
 from attnsel.selection.candidates import rejections_of
 
 _RAGGED = accuracy.Shape(1, 2, 100, 64, 77)
-_TOLERANCE = {True: 0.01, False: 0.08}  # by whether the backend is exact
 State = tuple[str, list[str]]
-
-
-def _with_cause(text: str, message: str) -> list[str]:
-    return [text, *filter(None, [explain(message)])]
 
 
 def _in_short(rejection: Rejection) -> str:
@@ -42,13 +38,14 @@ def _trial(backend: Backend, device: torch.device) -> State:
     except UnsupportedError as refusal:
         return "broken", [_in_short(each) for each in refusal.rejections]
     except Exception as failure:
-        return "broken", _with_cause(f"a small call raised {one_line(failure)}", str(failure))
-    if not error < _TOLERANCE[backend.exact]:
+        said = one_line(failure)
+        return "broken", [f"a small call raised {said}", explain(f"{failure} {said}") or UNKNOWN]
+    if not error < accuracy.tolerance(backend.name, backend.exact):
         reason = f"a small call was wrong, by a relative error of {error:.2f}."
-        return "broken", [f"{reason} Do not use it; reinstall its package."]
-    if kernel.startswith("sageattention 1."):
+        return "broken", [f"{reason} Do not use it."]
+    if kernel.startswith("sageattention 1.") and capability(hardware_of(device)) >= (8, 0):
         return "works", [kernel, "This is the slower version 1. See `attnsel wheels sage`."]
-    return "works", _with_cause(kernel, kernel)
+    return "works", [kernel, *filter(None, [explain(kernel)])]
 
 
 def _state(backend: Backend, device: torch.device) -> State:
@@ -57,9 +54,9 @@ def _state(backend: Backend, device: torch.device) -> State:
     if not rejections:
         return _trial(backend, device)
     on_the_device = [each for each in rejections if each.subject == "device"]
-    if any(each.error for each in platform.packages):
+    # Installing or mending a package is no use on a GPU that cannot run it.
+    if any(each.error for each in platform.packages) and not (on_the_device and platform.gpus):
         return "broken", [_in_short(each) for each in rejections if each not in on_the_device]
-    # Installing a package is no use on a device that cannot run it.
     if on_the_device:
         return "unsupported", [each.reason for each in on_the_device]
     return "missing" if backend.requirements else "unsupported", [
@@ -82,5 +79,6 @@ def examine(backend: Backend) -> dict[str, Any]:
         "state": state,
         "details": details + others,
         "exact": backend.exact,
+        "automatic": backend.competes != "never",
         "packages": [dataclasses.asdict(each) for each in platform.packages],
     }

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import platform
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +14,16 @@ import torch
 
 from attnsel.adapters import registry
 from attnsel.adapters.probe import hardware
+from attnsel.advice.installs import PACKAGES
+from attnsel.advice.messages import one_line
+from attnsel.advice.target import installed_version
 from attnsel.autotune import timing
-from attnsel.core.errors import UnsupportedError, UsageError, nearest, one_line
-from attnsel.core.text import table
-from attnsel.diagnose import accuracy
-from attnsel.diagnose.accuracy import Shape
-from attnsel.dispatch.check import backends
+from attnsel.core.errors import UnsupportedError, UsageError, nearest
+from attnsel.core.platform import Platform
+from attnsel.diagnose import accuracy, bench_text
+from attnsel.diagnose.accuracy import Shape, Tensors
+from attnsel.diagnose.machine import nvidia_gpus
+from attnsel.dispatch.check import check
 
 SHAPES = {
     "sd15": Shape(2, 8, 4096, 40, 4096),
@@ -50,62 +56,89 @@ def parse_shape(text: str) -> Shape:
     )
 
 
-def _measure(shape: Shape, names: Sequence[str], dtype: torch.dtype) -> list[dict[str, Any]]:
+def _is_exact(name: str, train: bool) -> bool:
+    if name in registry.AUTOMATIC:
+        return train or name == "auto"
+    return registry.backend_named(name).exact
+
+
+def _checked(name: str, tensors: Tensors, train: bool) -> dict[str, Any]:
+    """The kernel's name and its error, or why it is skipped."""
+    try:
+        output, kernel = accuracy.run_on(name, tensors)
+        error = (accuracy.training_error if train else accuracy.relative_error)(output, tensors)
+    except UnsupportedError as refusal:
+        return {"skipped": " ".join(each.reason for each in refusal.rejections)}
+    except Exception as failure:
+        return {"skipped": one_line(failure)}
+    if not math.isfinite(error):
+        return {"kernel": kernel, "skipped": "non-finite output"}
+    exact = _is_exact(name, train)
+    wrong = error > accuracy.tolerance(name, exact) * (2 if train else 1)
+    return {"kernel": kernel, "error": error, "exact": exact, "wrong": wrong}
+
+
+def _measure(
+    shape: Shape, names: Sequence[str], dtype: torch.dtype, train: bool
+) -> list[dict[str, Any]]:
     device = accuracy.default_device()
-    tensors = accuracy.gaussian_inputs(shape, dtype, device)
-    rows: dict[str, dict[str, Any]] = {}
-    for name in names:
-        row = rows[name] = {"shape": str(shape), "backend": name}
-        try:
-            output, row["kernel"] = accuracy.run_on(name, tensors)
-            error = accuracy.relative_error(output, tensors)
-        except UnsupportedError as refusal:
-            row["skipped"] = " ".join(each.reason for each in refusal.rejections)
-        except Exception as failure:
-            row["skipped"] = one_line(failure)
-        else:
-            row |= {"error": error} if math.isfinite(error) else {"skipped": "non-finite output"}
+    rows: dict[str, dict[str, Any]] = {n: {"shape": str(shape), "backend": n} for n in names}
+    try:
+        tensors = accuracy.gaussian_inputs(shape, dtype, device)
+    except (RuntimeError, TypeError) as failure:  # too large for the device, or for torch
+        return [row | {"skipped": one_line(failure)} for row in rows.values()]
+    for tensor in tensors:
+        tensor.requires_grad_(train)
+
+    def step(name: str) -> None:
+        output = accuracy.run_on(name, tensors)[0]
+        if train:
+            torch.autograd.grad(output, tensors, output.detach())
+
+    for name, row in rows.items():
+        row |= _checked(name, tensors, train)
     working = [name for name, row in rows.items() if "skipped" not in row]
-    calls = {name: functools.partial(accuracy.run_on, name, tensors) for name in working}
-    times = timing.milliseconds(calls, device)
+    times = timing.milliseconds({name: functools.partial(step, name) for name in working}, device)
     baseline = next((name for name in (*_BASELINES, *working) if name in times), "")
     for name, time in times.items():
         rows[name] |= {"ms": time, "baseline": baseline, "speedup": times[baseline] / time}
     return list(rows.values())
 
 
-def run(shapes: Sequence[str], names: Sequence[str], dtype: str | None) -> dict[str, Any]:
+def _environment(machine: Platform) -> dict[str, str]:
+    """What a reader of the timings needs to know, with no path or name of the user's."""
+    facts = {
+        "OS": f"{platform.system()} {platform.release()}",
+        "Python": platform.python_version(),
+        "driver": next((gpu["driver"] for gpu in nvidia_gpus()), None),
+        "cuDNN": machine.cudnn and "{}.{}".format(*machine.cudnn),
+    }
+    facts |= {name: installed_version(name) for name in ("attnsel", *PACKAGES)}
+    return {name: value for name, value in facts.items() if value}
+
+
+def run(
+    shapes: Sequence[str], names: Sequence[str], dtype: str | None, train: bool = False
+) -> dict[str, Any]:
     machine = hardware()
     parsed = [parse_shape(s) for s in shapes or (_GPU_DEFAULTS if machine.gpus else _CPU_DEFAULTS)]
     if names:
         names = registry.parse_names(list(names))
     else:
-        names = [b.name for b in backends() if b.available and b.name not in _ONLY_WHEN_NAMED]
+        usual = (b.name for b in registry.all_backends() if b.name not in _ONLY_WHEN_NAMED)
+        names = [name for name in usual if not check(name, training=train)]
     dtype = dtype or accuracy.default_half(accuracy.default_device())
-    with torch.inference_mode():
-        rows = [row for shape in parsed for row in _measure(shape, names, getattr(torch, dtype))]
-    device = machine.gpus[0].name if machine.gpus else machine.accelerator
-    return {"device": device, "torch": machine.torch, "dtype": dtype, "results": rows}
-
-
-def render(result: dict[str, Any]) -> str:
-    rows = result["results"]
-    timed = [
-        [
-            *(row["shape"], row["backend"], f"{row['ms']:.3f}"),
-            *(f"{row['speedup']:.2f}x {row['baseline']}", f"{row['error']:.4f}"),
-        ]
-        for row in rows
-        if "ms" in row
-    ]
-    return "\n".join(
-        [
-            f"{result['device']}, torch {result['torch']}, {result['dtype']}, whole calls\n",
-            table(["Shape", "Backend", "ms", "Speed", "Error"], timed),
-            *(
-                f"Skipped {r['backend']} at {r['shape']}: {r['skipped']}"
-                for r in rows
-                if "skipped" in r
-            ),
-        ]
-    )
+    rows = []
+    with torch.enable_grad() if train else torch.inference_mode():
+        for shape in dict.fromkeys(parsed):
+            print(f"Timing {shape}", file=sys.stderr)
+            rows += _measure(shape, names, getattr(torch, dtype), train)
+    return {
+        "device": machine.gpus[0].name if machine.gpus else machine.accelerator,
+        "torch": machine.torch,
+        "dtype": dtype,
+        "training": train,
+        "environment": _environment(machine),
+        "results": rows,
+        "verdict": bench_text.verdict(rows, train),
+    }

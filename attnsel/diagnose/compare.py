@@ -11,9 +11,10 @@ from dataclasses import replace
 import torch
 
 from attnsel.adapters import registry
+from attnsel.advice.messages import one_line
 from attnsel.autotune import timing, verify
 from attnsel.compat import state
-from attnsel.core.errors import UnsupportedError, UsageError, one_line
+from attnsel.core.errors import UnsupportedError, UsageError
 from attnsel.core.request import Request
 from attnsel.diagnose.comparison import Comparison, LayerResult
 from attnsel.dispatch import run

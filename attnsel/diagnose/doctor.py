@@ -8,15 +8,12 @@ import platform as host
 import sys
 from typing import Any
 
-from attnsel.advice.causes import explain
+from attnsel.advice.causes import UNKNOWN, explain, explain_warning
 from attnsel.core.errors import UsageError
-from attnsel.core.platform import sm
-from attnsel.core.text import paragraph, table
-from attnsel.diagnose import machine
+from attnsel.diagnose import machine, verdict
 from attnsel.diagnose.supervisor import Worker, WorkerLostError
 
 _SECONDS_FOR_TORCH, _SECONDS_ON_A_GPU, _SECONDS_ON_A_CPU = 120.0, 90.0, 20.0
-_OWN_KERNELS = ("cudnn", "sdpa")
 _PROOFS = {
     "interception": "SDPA cannot be intercepted, so set_backend is refused",
     "recompute": "a recompute cannot be recognised, so checkpointed training is refused",
@@ -55,13 +52,13 @@ class _Progress:
 
 
 def _lost(name: str, error: WorkerLostError) -> dict[str, Any]:
-    fix = explain(str(error)) or "Reinstall its package with `attnsel wheels`, or remove it."
+    fix = explain(str(error)) or UNKNOWN
     return {"name": name, "state": "broken", "details": [f"it {error}", fix], "fatal": True}
 
 
 def _add_warning(state: dict[str, Any], output: str) -> None:
     """A package may load only in part, and merely say so."""
-    cause = explain(output)
+    cause = explain_warning(output)
     if cause is not None and not any(cause in each for each in state["details"]):
         state["details"].append(f"It warned while loading. {cause}")
 
@@ -103,19 +100,25 @@ def _registered_states() -> list[dict[str, Any]]:
     return [examine(backend) for backend in registry.all_backends() if backend.fingerprint]
 
 
-def _recommended(states: list[dict[str, Any]]) -> dict[str, str]:
-    working = [each for each in states if each["state"] == "works"]
-    lossy = [each["name"] for each in reversed(working) if not each["exact"]]
-    training, sampling = "auto", "fast" if lossy else "auto"
-    if any(each.get("fatal") for each in states):  # auto and fast would load that package
-        exact = [name for name in _OWN_KERNELS if any(name == each["name"] for each in working)]
-        training, sampling = ",".join(exact), ",".join(lossy[:1] + exact)
-    if not working or not training:
-        return {}
-    return {
-        "training": f'attnsel.set_backend(model, "{training}", training=True)',
-        "sampling": f'attnsel.set_backend(pipe, "{sampling}")',
-    }
+def _torch_failure(error: str) -> str:
+    if error.startswith("UnsupportedError: "):
+        return error.removeprefix("UnsupportedError: ")
+    # The other known causes are about packages that do not suit torch.
+    fix = explain(error) if ".dll" in error else None
+    if "named 'torch'" in error:
+        fix = "Install torch with the command on PyTorch's Get Started page."
+    return f"torch does not load: {error.rstrip('.')}. {fix or UNKNOWN}"
+
+
+def _unreported_errors(packages: list[dict[str, Any]], states: list[dict[str, Any]]) -> list[str]:
+    """A backend may do without its package, or be unsupported before the package matters."""
+    said = " ".join(detail for each in states for detail in each["details"])
+    return [
+        f"{each['name']} is installed but does not load: {each['error'].rstrip('.')}. "
+        + (explain(each["error"]) or UNKNOWN)
+        for each in packages
+        if each["error"] and each["error"].rstrip(".") not in said
+    ]
 
 
 def _self_test_problems(self_test: dict[str, Any]) -> list[str]:
@@ -145,16 +148,14 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
     platform, problems = greeting.get("platform"), greeting.get("problems", [])
     if platform is None:
-        fix = explain(greeting["error"]) if ".dll" in greeting["error"] else None
-        fix = fix or (
-            "Install torch." if "named 'torch'" in greeting["error"] else "Reinstall torch."
-        )
-        problems.append(f"torch does not load: {greeting['error'].rstrip('.')}. {fix}")
+        problems.append(_torch_failure(greeting["error"]))
     else:
         states += _registered_states()
         packages = {p["name"]: p for each in states for p in each.pop("packages", [])}
         platform["packages"] = list(packages.values())
+        problems += _unreported_errors(platform["packages"], states)
         problems.append(machine.unused_gpu_problem(gpus, platform))
+        problems += verdict.install_problems(platform)
         problems += _self_test_problems(greeting["self_test"])
     working = {each["name"] for each in states if each["state"] == "works"}
     working |= {"auto", "fast"} if working else set()
@@ -171,44 +172,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         "unmet": [
             name for name in greeting.get("required", options.require) if name not in working
         ],
-        "recommended": _recommended(states),
+        "commands": verdict.commands(platform),
+        "verdict": verdict.in_words(platform, gpus, states, greeting.get("self_test")),
+        "recommended": verdict.recommended(states),
     }
-
-
-def _facts(result: dict[str, Any]) -> list[tuple[str, str]]:
-    facts = [("Python", f"{result['python']} at {result['executable']}"), ("OS", result["os"])]
-    platform, seen = result["platform"], result["nvidia_gpus"]
-    gpus = [f"{gpu['name']}, {gpu['memory']}" for gpu in seen]
-    if platform:
-        kind = "ROCm" if platform["accelerator"] == "rocm" else "CUDA"
-        build = [
-            platform["torch"],
-            f"{kind} {platform['runtime']}" if platform["runtime"] else "no CUDA",
-        ]
-        build += ["cuDNN {}.{}".format(*platform["cudnn"])] if platform["cudnn"] else []
-        facts.append(("torch", ", ".join(build)))
-        gpus = [f"{gpu['name']} ({sm(gpu['capability'])})" for gpu in platform["gpus"]] or gpus
-    facts += [("Driver", gpu["driver"]) for gpu in seen[:1]]
-    facts += [(f"GPU {index}", gpu) for index, gpu in enumerate(gpus)]
-    if platform:
-        facts += [] if platform["gpus"] else [("Device", platform["accelerator"])]
-        packages = ", ".join(f"{each['name']} {each['version']}" for each in platform["packages"])
-        facts.append(("Packages", packages or "none"))
-        verdicts = (f"{p} {'FAILS' if result['self_test'][p] else 'works'}" for p in _PROOFS)
-        facts.append(("Self-test", ", ".join(verdicts)))
-    return facts + [("Variable", f"{name}={value}") for name, value in result["variables"].items()]
-
-
-def render(result: dict[str, Any]) -> str:
-    parts = ["\n".join(paragraph(f"{name:9} {value}", indent=10) for name, value in _facts(result))]
-    if result["backends"]:
-        rows = ([b["name"], b["state"], "\n".join(b["details"])] for b in result["backends"])
-        parts.append(table(["Backend", "State", "Kernel, or cause and fix"], rows))
-    parts += map(paragraph, result["problems"])
-    if result["unmet"]:
-        parts.append(paragraph(f"Required, but not working: {', '.join(result['unmet'])}."))
-    if result["recommended"]:
-        parts.append(
-            "\n".join(f"For {use}:  {line}" for use, line in result["recommended"].items())
-        )
-    return "\n\n".join(parts)

@@ -1,4 +1,4 @@
-"""What `doctor` can learn without torch: the driver, the GPUs and the variables."""
+"""What the commands can learn without torch: the driver, the GPUs and the variables."""
 
 from __future__ import annotations
 
@@ -11,8 +11,16 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from attnsel.advice import cards
+
 _PREFIXES = ("ATTNSEL_", "DIFFUSERS_ATTN_", "TORCH_CUDNN_SDPA_", "TORCH_ROCM_AOTRITON_")
 _OTHERS = ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES")
+_FIELDS = {
+    "name": "name",
+    "memory": "memory.total",
+    "driver": "driver_version",
+    "capability": "compute_cap",
+}
 _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 
 
@@ -25,7 +33,7 @@ def nvidia_gpus() -> list[dict[str, str]]:
     program = shutil.which("nvidia-smi")
     if program is None:
         return []
-    query = [program, "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    query = [program, f"--query-gpu={','.join(_FIELDS.values())}", "--format=csv,noheader"]
     try:
         result = subprocess.run(
             query, capture_output=True, text=True, errors="replace", timeout=10, check=True
@@ -33,7 +41,20 @@ def nvidia_gpus() -> list[dict[str, str]]:
     except (OSError, subprocess.SubprocessError):
         return []
     rows = csv.reader(result.stdout.splitlines(), skipinitialspace=True)
-    return [dict(zip(("name", "memory", "driver"), r, strict=True)) for r in rows if len(r) == 3]
+    return [dict(zip(_FIELDS, row, strict=False)) for row in rows if len(row) >= 3]
+
+
+def best_card(gpus: list[dict[str, str]]) -> cards.Card | None:
+    """The newest, since that is where models run."""
+    found = [
+        cards.Card(gpu["name"], capability)
+        for gpu in gpus
+        if (
+            capability := cards.capability_of(gpu.get("capability", ""))
+            or cards.capability_of(gpu["name"])
+        )
+    ]
+    return max(found, key=lambda card: card.capability, default=None)
 
 
 def unused_gpu_problem(gpus: list[dict[str, str]], platform: dict[str, Any]) -> str | None:

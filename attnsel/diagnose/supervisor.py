@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from attnsel.advice.messages import last_words
 from attnsel.diagnose.worker import NEXT_BACKEND
 
 # The worker sees the packages that this process sees, and no others.
@@ -59,8 +60,8 @@ class Worker:
         ]
 
     def _last_words(self) -> str:
-        lines = self.outputs()[-1].strip().splitlines()
-        return f" Its last output: {lines[-1].strip()[:300]}" if lines else ""
+        line = last_words(self.outputs()[-1])
+        return line and f" Its last output: {line}"
 
     def receive(self, seconds: float) -> dict[str, Any]:
         try:

@@ -8,7 +8,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from attnsel.core.errors import UsageError, one_line
+from attnsel.advice.messages import one_line
+from attnsel.core.errors import UsageError
 
 NEXT_BACKEND = b"\0"
 """Parts one backend's output on stderr from the next one's."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from attnsel.adapters import registry, sdpa_flash
+from attnsel.adapters import int8, kitchen, registry, sdpa_flash
 from attnsel.core.backend import Backend
 from attnsel.core.errors import UsageError
 from attnsel.core.platform import Platform
@@ -131,11 +131,12 @@ def requested_policy(
 
 def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
     is_long = bool(spec.shapes) and min(spec.queries, spec.keys) >= _LONG
-    names = ["int8_fp8", "int8"] if name == "fast" and is_long and platform.gpus else []
+    is_lossy = name == "fast" and is_long and platform.gpus
+    lossy, names = [*int8.fastest_first(platform), kitchen.BACKEND] if is_lossy else [], []
     if not sdpa_flash.is_built_in(platform):
         # Such a torch, as on Windows, would settle for its slowest fused kernel.
-        names += ["flash", "cudnn"] if spec.mask_kind == "none" else ["cudnn"]
-    backends = map(registry.backend_named, [*names, "sdpa"])
+        names = ["flash", "cudnn"] if spec.mask_kind == "none" else ["cudnn"]
+    backends = [*lossy, *map(registry.backend_named, [*names, "sdpa"])]
     return [each for each in backends if is_switched_on(each, spec)]
 
 

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Sequence
 
 from attnsel.adapters import sdpa
+from attnsel.advice.messages import one_line
 from attnsel.compat import checkpoint, intercept, state
-from attnsel.core.errors import AttnselError, Rejection, UnsupportedError, one_line
+from attnsel.core.errors import AttnselError, Rejection, UnsupportedError
 from attnsel.core.request import Request, Result
 from attnsel.dispatch import nonfinite, opaque
 from attnsel.dispatch.caller import Caller

@@ -18,8 +18,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnsel.kernels import hopper_schedule
 from attnsel.kernels.direct_launch import launch
+from attnsel.kernels.hopper_query import QUERY_LAYOUT, quantise_query, shared_rotation
 from attnsel.kernels.hopper_softmax import follow_tile, fp16_weights, integer_weights
+from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.quantise import Operands, wide_strides
+from attnsel.kernels.rotation import QUERY_NORM_LIMIT
 
 ROWS = gl.constexpr(hopper_schedule.GROUP_ROWS)
 GROUPS = gl.constexpr(hopper_schedule.GROUPS)
@@ -157,40 +160,34 @@ def _row_pointers(
     starts = (
         batch_head // heads * batch_stride + batch_head % heads * head_stride + rows * row_stride
     )
-    UNIT: gl.constexpr = 128 // Base.dtype.element_ty.primitive_bitwidth
-    return Base + (starts * UNIT)[:, None] + channels[None, :]
+    return Base + (starts * STRIDE_UNIT)[:, None] + channels[None, :]
 
 
 @gluon.jit
 def _load_query(
     item: gl.tensor,
-    tensors: gl.tuple,
+    Query: gl.tuple,
     sizes: _Sizes,
     GROUP: gl.constexpr,
     D: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
-) -> gl.tuple:
-    Query, QScale, _, _, _ = tensors
-    heads, query_length = sizes.heads, sizes.query_length
+) -> gl.tensor:
     batch_head, first_row, end_row = _locate(item, sizes, CAUSAL)
     end_row = gl.where(item < sizes.items, end_row, 0)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [512 // D, D // 16], [4, 1], [1, 0])
-    rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    pointers = _row_pointers(
-        Query, heads, batch_head, rows, gl.arange(0, D, gl.SliceLayout(0, LAYOUT))
-    )
-    query = gl.load(pointers, (rows < end_row)[:, None], other=0)
-    rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, ROW_LAYOUT)
-    return query, gl.load(
-        QScale + batch_head.to(gl.int64) * query_length + rows, rows < end_row, 0.0
+    rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, QUERY_LAYOUT))
+    channels = gl.arange(0, D, gl.SliceLayout(0, QUERY_LAYOUT))
+    return gl.load(
+        _row_pointers(Query, sizes.heads, batch_head, rows, channels),
+        (rows < end_row)[:, None] & (channels < HEAD_DIM)[None, :],
+        other=0.0,
     )
 
 
 @gluon.jit
 def _attend_rows(
     tensors: gl.tuple,
-    queries: gl.shared_memory_descriptor,
-    ones: gl.shared_memory_descriptor,
+    buffers: gl.tuple,
     ring: gl.tuple,
     sizes: _Sizes,
     Counts: gl.tensor,
@@ -199,19 +196,23 @@ def _attend_rows(
     CAUSAL: gl.constexpr,
 ) -> None:
     """One warpgroup's 64 rows of each item."""
-    _, _, KScale, VAffine, Output = tensors
+    Query, log2_scale, KScale, VAffine, Output = tensors
+    queries, rotation, ones = buffers
     heads, tiles, items = sizes.heads, sizes.tiles, sizes.items
     keys, values, filled, freed = ring
     D: gl.constexpr = keys.shape[2]
     DEPTH: gl.constexpr = 16 if values.dtype == gl.float16 else 32
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, DEPTH])
+    NORM_LIMIT: gl.constexpr = None if values.dtype == gl.float16 else QUERY_NORM_LIMIT
     STORE_LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // D, D // 8], [4, 1], [1, 0])
 
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    loaded, query_scale = _load_query(gl.program_id(0), tensors, sizes, GROUP, D, CAUSAL)
+    loaded = _load_query(gl.program_id(0), Query, sizes, GROUP, D, HEAD_DIM, CAUSAL)
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         query = queries.index(GROUP)
-        query.store(loaded)
+        narrow, query_scale = quantise_query(loaded, rotation, log2_scale, NORM_LIMIT)
+        query_scale = gl.convert_layout(query_scale, ROW_LAYOUT, assert_trivial=True)
+        query.store(narrow)
         fence_async_shared()
         batch_head, first_row, end_row = _locate(item, sizes, CAUSAL)
         first_row += GROUP * ROWS
@@ -242,8 +243,6 @@ def _attend_rows(
 
         # A row with no key gives zeros, and a non-finite query gives NaN.
         inverse = 1.0 / gl.where(row_sum == 0, 1.0, row_sum) + 0.0 * query_scale
-        upcoming = item + gl.num_programs(0)
-        loaded, query_scale = _load_query(upcoming, tensors, sizes, GROUP, D, CAUSAL)
         affine = (
             VAffine
             + kv_batch_head.to(gl.int64) * 2 * D
@@ -251,11 +250,14 @@ def _attend_rows(
         )
         acc *= gl.convert_layout(inverse, gl.SliceLayout(1, LAYOUT))[:, None]
         result = gl.fma(acc, gl.load(affine)[None, :], gl.load(affine + D)[None, :])
+        result = gl.convert_layout(result.to(Output[0].dtype.element_ty), STORE_LAYOUT)
+        upcoming = item + gl.num_programs(0)
+        loaded = _load_query(upcoming, Query, sizes, GROUP, D, HEAD_DIM, CAUSAL)
         out_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, STORE_LAYOUT))
         channels = gl.arange(0, D, gl.SliceLayout(0, STORE_LAYOUT))
         gl.store(
             _row_pointers(Output, heads, batch_head, out_rows, channels),
-            gl.convert_layout(result.to(Output[0].dtype.element_ty), STORE_LAYOUT),
+            result,
             (out_rows < end_row)[:, None] & (channels < HEAD_DIM)[None, :],
         )
 
@@ -269,7 +271,7 @@ def _attend_rows(
 )
 def _fwd_kernel(
     Q: gl.tensor,
-    QScale: gl.tensor,
+    log2_scale: gl.float32,
     K: gl.base_value,
     KScale: gl.tensor,
     V: gl.base_value,
@@ -312,18 +314,20 @@ def _fwd_kernel(
     ones = gl.allocate_shared_memory(
         V.dtype, [8, N], gl.NVMMASharedLayout(128, V.dtype.primitive_bitwidth), one
     )
+    buffers = (queries, shared_rotation(Q.dtype.element_ty), ones)
     fence_async_shared()
 
-    tensors = ((Q, q_batch, q_head, q_row), QScale, KScale, VAffine, (Out, o_batch, o_head, o_row))
+    Query, Output = (Q, q_batch, q_head, q_row), (Out, o_batch, o_head, o_row)
+    tensors = (Query, log2_scale, KScale, VAffine, Output)
     ring = (keys, values, filled, freed)
     sizes = _Sizes(
         heads, kv_heads, query_length, key_length, tiles, items, wide_heads, narrow_groups
     )
     gl.warp_specialize(
         [
-            (_attend_rows, (tensors, queries, ones, ring, sizes, Counts, 0, HEAD_DIM, CAUSAL)),
-            (_attend_rows, (tensors, queries, ones, ring, sizes, Counts, 1, HEAD_DIM, CAUSAL)),
-            (_attend_rows, (tensors, queries, ones, ring, sizes, Counts, 2, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, 0, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, 1, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, 2, HEAD_DIM, CAUSAL)),
             (_load_tiles, (K, V, ring, sizes, Counts, CAUSAL)),
         ],
         [4, 4, 1],
@@ -347,7 +351,7 @@ def _tile_descriptor(tensor: torch.Tensor, dim: int) -> TensorDescriptor:
 
 def attend(operands: Operands, output: torch.Tensor, causal: bool, sm_count: int) -> None:
     batch, heads, query_length, head_dim = output.shape
-    query, query_scale, key, key_scale, value, *others, types = operands
+    query, log2_scale, key, key_scale, value, *others, _, types = operands
     dim = key.shape[1]
     plan = hopper_schedule.schedule(batch * heads, query_length, sm_count)
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
@@ -355,7 +359,7 @@ def attend(operands: Operands, output: torch.Tensor, causal: bool, sm_count: int
         _fwd_kernel,
         (min(plan.items, sm_count), 1),
         types,
-        (query, query_scale, _tile_descriptor(key, dim), key_scale, _tile_descriptor(value, dim),
+        (query, log2_scale, _tile_descriptor(key, dim), key_scale, _tile_descriptor(value, dim),
          *others, output, heads, query_length, *plan, *wide_strides(query), *wide_strides(output)),
         (head_dim, causal, stages),
         fuse=False,  # a tile's best score must round the same way at each use

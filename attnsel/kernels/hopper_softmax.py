@@ -1,5 +1,6 @@
 """One tile of online softmax for the Hopper kernel: from negated INT32 logits to the operand P."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -93,7 +94,9 @@ def integer_weights(
 def follow_tile(row_max: gl.tensor, row_sum: gl.tensor, tile_max: gl.tensor) -> gl.tuple:
     """Move `row_max` to this tile's best key, so a flat tail keeps all of FP8's bits."""
     room = MAX_LOG2_SUM - _unary("lg2.approx.ftz.f32 $0, $1;", row_sum).to(gl.float32, bitcast=True)
-    return gl.maximum(tile_max, row_max - room), gl.exp2(gl.minimum(row_max - tile_max, room))
+    # A non-finite key has a scale of NaN, which reaches the output from here.
+    rescale = gl.exp2(gl.minimum(row_max - tile_max, room, propagate_nan=tl.PropagateNan.ALL))
+    return gl.maximum(tile_max, row_max - room), rescale
 
 
 @gluon.jit

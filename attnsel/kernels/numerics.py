@@ -5,14 +5,22 @@ import triton.language as tl
 
 # Triton's interpreter cannot multiply bfloat16 and rounds to 8 and 16 bits wrongly.
 INTERPRETED = tl.constexpr(not isinstance(tl.cdiv, triton.JITFunction))
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 
 # The kernels negate q, so that a row's best key has the lowest product.
 MASKED_NEG_LOGIT = tl.constexpr(0x7FFF00)
 # The running sums may grow to 2**70 to keep each tile's own best key as `row_max`.
 MAX_LOG2_SUM = tl.constexpr(70.0)
 # Log2 units for each unit of an integer logit. A unit is far below the quantisation noise,
-# so nothing is lost, and huge logits cannot turn float32 rounding into an overflow of P.
-STEEPEST_SLOPE = tl.constexpr(1 / 16)
+# so nothing is lost, and float32 rounding cannot move P by more than 1.1%.
+STEEPEST_SLOPE = tl.constexpr(1 / 64)
+# An integer below 2**22 that is added to this float's bits is added to its value too. So an INT32
+# sum that starts from these bits needs no conversion, and a float that is added to it is rounded.
+FLOAT_BIAS = tl.constexpr(1.5 * 2**23)
+FLOAT_BIAS_BITS = tl.constexpr(0x4B400000)
+# Strides travel in units of 8 elements. The compiler then knows their alignment without
+# specialising on their values, which would recompile for a new length.
+STRIDE_UNIT = tl.constexpr(8)
 
 
 @triton.jit
@@ -71,13 +79,19 @@ def to_half(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_int8(x: tl.tensor) -> tl.tensor:
-    """Round to nearest: adding 1.5 * 2**23 leaves the integer in the low bits."""
-    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    return (x + FLOAT_BIAS).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
-def operand_order(x: tl.tensor) -> tl.tensor:
-    """Reorder each 16 columns so that FP8 P goes from accumulator to operand in place."""
-    rows: tl.constexpr = x.shape[0]
-    columns: tl.constexpr = x.shape[1]
-    return x.reshape(rows, columns // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, columns)
+def to_int8_words(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    """Four bytes in each word, and their sum."""
+    a, b, c, d = to_int8(a), to_int8(b), to_int8(c), to_int8(d)
+    a, b, c, d = a.to(tl.int32), b.to(tl.int32), c.to(tl.int32), d.to(tl.int32)
+    words = a & 0xFF | (b & 0xFF) << 8 | (c & 0xFF) << 16 | d << 24
+    return words.to(tl.uint32, bitcast=True), a + b + c + d
+
+
+@triton.jit
+def rough_log2(x: tl.tensor) -> tl.tensor:
+    """Within 0.09, read from the float's bits."""
+    return tl.fma(x.to(tl.int32, bitcast=True).to(tl.float32), 2.0**-23, -127.0)

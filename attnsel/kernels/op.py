@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 
+from attnsel.kernels.scheme import ValueFormat
 from attnsel.kernels.variants import KernelKey, empty_output, verified_variant
 
 
@@ -43,12 +46,13 @@ def attend(
     keep: torch.Tensor | None,
     is_causal: bool,
     scale: float,
-    fp8: bool,
+    values: str,
 ) -> torch.Tensor:
     """Attention over [B, H, S, D]. `keep` is a bool [B or 1, Sk] of the keys to attend to."""
     _require_valid(query, key, value, keep, is_causal)
+    formats = cast("ValueFormat", values)  # an op's schema has no literals
     kernel_key = KernelKey(
-        query.device, query.dtype, query.shape[3], fp8, is_causal, keep is not None
+        query.device, query.dtype, query.shape[3], formats, is_causal, keep is not None
     )
     variant, failures = verified_variant(kernel_key)
     if variant is None:

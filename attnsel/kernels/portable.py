@@ -9,16 +9,20 @@ import triton.language as tl
 
 from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.numerics import (
-    MASKED_NEG_LOGIT,
+    FLOAT_BIAS,
+    FLOAT_BIAS_BITS,
     MAX_LOG2_SUM,
     STEEPEST_SLOPE,
+    STRIDE_UNIT,
     bound,
-    operand_order,
-    to_e4m3,
+    rough_log2,
     to_half,
+    to_int8,
 )
+from attnsel.kernels.portable_weights import LOG2_INT8_STEP, narrow_weights
 from attnsel.kernels.quantise import Operands, wide_strides
-from attnsel.kernels.scheme import Scheme
+from attnsel.kernels.rotation import rotate, rotation_matrix, row_steps
+from attnsel.kernels.scheme import Scheme, ValueFormat
 
 
 class Tiling(NamedTuple):
@@ -26,15 +30,59 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    channels: int = 64
+    """Of each P.V product. Narrow ones need fewer registers."""
 
 
-def tiling(capability: tuple[int, int], dim: int) -> Tiling:
-    """Fixed for each GPU and padded head dim, so that no length ever retunes."""
+def tiling(has_wgmma: bool, dim: int, values: ValueFormat) -> Tiling:
+    """Fixed for each kind of GPU and padded head dim, so that no length ever retunes."""
+    if has_wgmma:
+        return Tiling(64, 64 if dim == 256 else 128, 4, 2)
     if dim == 256:
-        return Tiling(64, 64, 4, 2 if capability[0] in (9, 10) else 1)
-    if capability[0] in (9, 10):
-        return Tiling(64, 128, 4, 2)
-    return Tiling(128, 64, 8 if dim == 128 else 4, 3)
+        return Tiling(128, 64, 8, 2)
+    if values == "float16":
+        return Tiling(128, 64, 8 if dim == 128 else 4, 3)
+    return Tiling(128, 128, 8, 3)
+
+
+@triton.jit
+def _biased_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The bits of the float that is FLOAT_BIAS plus the product."""
+    start = tl.full([a.shape[0], b.shape[1]], FLOAT_BIAS_BITS, tl.int32)
+    return tl.dot(a, b, start, out_dtype=tl.int32)
+
+
+@triton.jit
+def _add_values(
+    acc: tl.tensor,
+    rescale: tl.tensor,
+    weights: tl.tensor,
+    V: tl.tensor,
+    VOffsets: tl.tensor,
+    tile: tl.tensor,
+    PART: tl.constexpr,
+    D: tl.constexpr,
+    FP16_ACCUMULATION: tl.constexpr,
+) -> tl.tensor:
+    """`acc` times `rescale`, plus one tile's P.V for the channels that `acc` holds."""
+    N: tl.constexpr = weights.shape[1]
+    places, channels = tl.arange(0, N), tl.arange(0, acc.shape[1]) + PART * acc.shape[1]
+    V += tl.cast(tile, tl.int64) * (N * D)
+    if V.dtype.element_ty == tl.float16:
+        value = tl.load(V + places[:, None] * D + channels[None, :])
+    else:
+        value = tl.trans(tl.load(V + channels[:, None] * N + places[None, :]))
+    if V.dtype.element_ty == tl.int8:
+        part = _biased_dot(weights, value).to(tl.float32, bitcast=True)
+        acc = tl.fma(acc, rescale, part + tl.load(VOffsets + tile * D + channels)[None, :])
+    elif FP16_ACCUMULATION:
+        acc = tl.fma(acc, rescale, tl.dot(weights, value, out_dtype=tl.float16).to(tl.float32))
+    elif V.dtype.element_ty == tl.float16:
+        acc = tl.dot(weights, value, acc * rescale)
+    else:
+        # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
+        acc = tl.fma(acc, rescale, tl.dot(weights, value))
+    return acc
 
 
 @triton.jit
@@ -45,6 +93,7 @@ def _attend_tiles(
     K: tl.tensor,
     KScale: tl.tensor,
     V: tl.tensor,
+    VOffsets: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     visible: tl.tensor,  # how many keys each row sees
@@ -54,46 +103,63 @@ def _attend_tiles(
     FP16_ACCUMULATION: tl.constexpr,
 ) -> tl.tuple:
     """Online softmax. The sums are relative to `row_max`, which follows each tile's best key."""
-    acc, row_sum, row_max = state
+    accs, row_sum, row_max = state
     D: tl.constexpr = query.shape[1]
     places, channels = tl.arange(0, N), tl.arange(0, D)
-    row_major = places[:, None] * D + channels[None, :]
-    for tile in range(bound(first), bound(last)):
-        start = tl.cast(tile, tl.int64) * (N * D)
-        neg_logits = tl.dot(query, tl.trans(tl.load(K + start + row_major)))  # [rows, N]
+    # The few masked tiles are not worth the code of a pipeline, which is slow to compile.
+    for tile in tl.range(bound(first), bound(last), num_stages=1 if MASKED else None):
+        Tile = K + tl.cast(tile, tl.int64) * (N * D)
+        key = tl.load(Tile + places[:, None] * D + channels[None, :])
+        neg_logits = _biased_dot(query, tl.trans(key))  # [rows, N]
         if MASKED:
             seen = (tile * N + places)[None, :] < visible[:, None]
-            neg_logits = tl.where(seen, neg_logits, MASKED_NEG_LOGIT)
-        lowest = tl.min(neg_logits, 1).to(tl.float32)
-        scale = query_scale * tl.load(KScale + tile)
+            neg_logits = tl.where(seen, neg_logits, FLOAT_BIAS_BITS + 0x3FFFFF)
+        lowest = tl.min(neg_logits, 1).to(tl.float32, bitcast=True)
+        scale = query_scale * tl.fma(lowest, 0.0, tl.load(KScale + tile))
         slope = tl.minimum(scale, STEEPEST_SLOPE)
-        offset = lowest * slope + LOG2_PEAK
-        weights = tl.exp2(tl.fma(neg_logits.to(tl.float32), -slope[:, None], offset[:, None]))
-        tile_max = -lowest * scale
+        offset = tl.fma(lowest, slope, LOG2_PEAK)
+        biased = neg_logits.to(tl.float32, bitcast=True)
+        weights = tl.exp2(tl.fma(biased, -slope[:, None], offset[:, None]))
+        tile_max = (FLOAT_BIAS - lowest) * scale
         if MASKED:
             weights = tl.where(seen, weights, 0.0)
             tile_max = tl.where(tile * N < visible, tile_max, float("-inf"))
 
-        room = MAX_LOG2_SUM - tl.log2(tl.maximum(row_sum, 1.0))
-        rescale = tl.exp2(tl.minimum(row_max - tile_max, room))
+        room = MAX_LOG2_SUM - rough_log2(row_sum)
+        # A non-finite query or key has a scale of NaN, which reaches the output from here.
+        rescale = tl.exp2(tl.minimum(row_max - tile_max, room, propagate_nan=tl.PropagateNan.ALL))
         row_max = tl.maximum(tile_max, row_max - room)
-        row_sum = tl.fma(row_sum, rescale, tl.sum(weights, 1))
+        weights, tile_sum = narrow_weights(weights, V.dtype.element_ty)
+        row_sum = tl.fma(row_sum, rescale, tile_sum)
+        added = ()
+        for part in tl.static_range(len(accs)):
+            added += (
+                _add_values(
+                    accs[part], rescale[:, None], weights, V, VOffsets, tile,
+                    part, D, FP16_ACCUMULATION,
+                ),
+            )  # fmt: skip
+        accs = added
+    return accs, row_sum, row_max
 
-        if V.dtype.element_ty == tl.float16:
-            narrow = weights.to(tl.float16)
-            value = tl.load(V + start + row_major)
-        else:
-            narrow = to_e4m3(operand_order(weights))
-            value = tl.trans(tl.load(V + start + channels[:, None] * N + places[None, :]))
-        if FP16_ACCUMULATION:
-            part = tl.dot(narrow, value, out_dtype=tl.float16).to(tl.float32)
-            acc = tl.fma(acc, rescale[:, None], part)
-        elif V.dtype.element_ty == tl.float16:
-            acc = tl.dot(narrow, value, acc * rescale[:, None])
-        else:
-            # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
-            acc = tl.fma(acc, rescale[:, None], tl.dot(narrow, value))
-    return acc, row_sum, row_max
+
+@triton.jit
+def _store_channels(
+    Rows: tl.tensor,
+    present: tl.tensor,
+    average: tl.tensor,
+    VAffine: tl.tensor,
+    PART: tl.constexpr,
+    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    channels = tl.arange(0, average.shape[1]) + PART * average.shape[1]
+    scale, shift = tl.load(VAffine + channels), tl.load(VAffine + D + channels)
+    tl.store(
+        Rows[:, None] + channels[None, :],
+        to_half(average * scale[None, :] + shift[None, :], Rows.dtype.element_ty),
+        present[:, None] & (channels < HEAD_DIM)[None, :],
+    )
 
 
 @triton.jit(
@@ -104,7 +170,7 @@ def _attend_tiles(
 )
 def _fwd_kernel(
     Q: tl.tensor,
-    QScale: tl.tensor,
+    log2_scale: tl.float32,
     K: tl.tensor,
     KScale: tl.tensor,
     V: tl.tensor,
@@ -113,6 +179,7 @@ def _fwd_kernel(
     kv_heads: tl.int32,
     key_length: tl.int32,
     tiles: tl.int32,
+    VOffsets: tl.tensor,
     Out: tl.tensor,
     heads: tl.int32,
     query_length: tl.int32,
@@ -126,6 +193,7 @@ def _fwd_kernel(
     D: tl.constexpr,
     ROWS: tl.constexpr,
     N: tl.constexpr,
+    CHANNELS: tl.constexpr,
     CAUSAL: tl.constexpr,
     LOG2_PEAK: tl.constexpr,
     FP16_ACCUMULATION: tl.constexpr,
@@ -138,11 +206,13 @@ def _fwd_kernel(
     rows, channels = first_row + tl.arange(0, ROWS), tl.arange(0, D)
     present = rows < query_length
 
-    starts = (batch * q_batch + head * q_head + rows * q_row) * 16
-    query = tl.load(Q + starts[:, None] + channels[None, :], present[:, None], other=0)
-    query_scale = tl.load(
-        QScale + batch_head.to(tl.int64) * query_length + rows, present, other=0.0
-    )
+    starts = (batch * q_batch + head * q_head + rows * q_row) * STRIDE_UNIT
+    is_there = present[:, None] & (channels < HEAD_DIM)[None, :]
+    query = tl.load(Q + starts[:, None] + channels[None, :], is_there, other=0.0)
+    query = rotate(query, rotation_matrix(Q.dtype.element_ty))
+    steps = row_steps(query, None)
+    query = to_int8(query * (tl.where(log2_scale < 0, 1.0, -1.0) / steps)[:, None])
+    query_scale = steps * tl.abs(log2_scale)
     count = key_length if Counts is None else tl.load(Counts + batch)
     if CAUSAL:
         visible = tl.minimum(rows + 1, count)
@@ -155,27 +225,28 @@ def _fwd_kernel(
     K += kv_batch_head * tiles * (N * D)
     V += kv_batch_head * tiles * (N * D)
     KScale += kv_batch_head * tiles
+    if VOffsets is not None:
+        VOffsets += kv_batch_head * tiles * D
+    # Triton deals the rows out to the warps only if a product has no more columns than rows.
+    accs = ()
+    for _ in tl.static_range(D // CHANNELS):
+        accs += (tl.zeros([ROWS, CHANNELS], tl.float32),)
     zeros = tl.zeros([ROWS], tl.float32)
-    state = (tl.zeros([ROWS, D], tl.float32), zeros, zeros - float("inf"))
     state = _attend_tiles(
-        state, query, query_scale, K, KScale, V, 0, whole, visible,
-        False, N, LOG2_PEAK, FP16_ACCUMULATION,
+        (accs, zeros, zeros - float("inf")), query, query_scale, K, KScale, V, VOffsets,
+        0, whole, visible, False, N, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
-    acc, row_sum, _ = _attend_tiles(
-        state, query, query_scale, K, KScale, V, whole, needed, visible,
-        True, N, LOG2_PEAK, FP16_ACCUMULATION,
+    accs, row_sum, _row_max = _attend_tiles(
+        state, query, query_scale, K, KScale, V, VOffsets,
+        whole, needed, visible, True, N, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
 
     # A row with no key gives zeros, and a non-finite query gives NaN.
-    inverse = 1.0 / tl.where(row_sum == 0, 1.0, row_sum) + 0.0 * query_scale
-    VAffine += kv_batch_head * 2 * D + channels
-    result = acc * inverse[:, None] * tl.load(VAffine)[None, :] + tl.load(VAffine + D)[None, :]
-    starts = (batch * o_batch + head * o_head + rows * o_row) * 8
-    tl.store(
-        Out + starts[:, None] + channels[None, :],
-        to_half(result, Out.dtype.element_ty),
-        present[:, None] & (channels < HEAD_DIM)[None, :],
-    )
+    inverse = (1.0 / tl.where(row_sum == 0, 1.0, row_sum) + 0.0 * query_scale)[:, None]
+    VAffine += kv_batch_head * 2 * D
+    Out += (batch * o_batch + head * o_head + rows * o_row) * STRIDE_UNIT
+    for part in tl.static_range(D // CHANNELS):
+        _store_channels(Out, present, accs[part] * inverse, VAffine, part, D, HEAD_DIM)
 
 
 def attend(
@@ -183,14 +254,15 @@ def attend(
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
     *stored, types = operands
+    log2_peak = math.log2(formats.weight_peak) + LOG2_INT8_STEP * (formats.values == "int8")
     strides = (*wide_strides(operands.query), *wide_strides(output))
     launch(
         _fwd_kernel,
         (batch * heads * -(-query_length // shape.rows), 1),
         types,
         (*stored, output, heads, query_length, *strides),
-        (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, causal,
-         math.log2(formats.weight_peak), formats.fp16_accumulation),
+        (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, shape.channels,
+         causal, log2_peak, formats.fp16_accumulation),
         fuse=False,  # a tile's best score must round the same way at each use
         num_warps=shape.warps,
         num_stages=shape.stages,

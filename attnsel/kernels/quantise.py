@@ -1,4 +1,4 @@
-"""Turning strided q, k and v into the attention kernels' operands."""
+"""Turning strided k and v into the attention kernels' operands. Those quantise q themselves."""
 
 from __future__ import annotations
 
@@ -7,40 +7,37 @@ from typing import NamedTuple
 
 import torch
 
-from attnsel.kernels import passes, scheme
+from attnsel.kernels import scheme
+from attnsel.kernels.channel_statistics import CHANNELS, CHUNKS, channel_statistics
 from attnsel.kernels.direct_launch import launch
+from attnsel.kernels.quantise_kernel import quantise_keys_and_values
 from attnsel.kernels.scheme import Scheme
 
-# About this many programs share a pass, and each loops over its share of the rows.
-_QUERY_PROGRAMS, _KEY_VALUE_PROGRAMS = 396, 1056
-_CHUNKS: int = passes.CHUNKS.value
+_PROGRAMS = 1056  # about this many share the second pass, and each loops over its share of tiles
+_DTYPES = {"float16": torch.float16, "e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 
 
 class Operands(NamedTuple):
     """D is the padded head dim, and N the keys in a tile."""
 
-    query: torch.Tensor  # int8 [B, H, Sq, >= D], negated: the best key has the lowest product
-    query_scale: torch.Tensor  # [B * H * Sq], from integer logits to log2 units
+    query: torch.Tensor  # [B, H, Sq, head dim], as it came
+    log2_scale: float
     key: torch.Tensor  # int8 [B * Hkv * tiles * N, D], kept keys first
     key_scale: torch.Tensor  # [B * Hkv * tiles]
-    value: torch.Tensor  # e4m3 [B * Hkv * tiles * D, N], or float16 in the shape of key
+    value: torch.Tensor  # 8-bit [B * Hkv * tiles * D, N], or float16 in the shape of key
     value_affine: torch.Tensor  # [B * Hkv, 2, D]: each channel's scale, then its shift
     key_counts: torch.Tensor | None  # int32 [B], when there is a mask
     kv_heads: int
     key_length: int
     tiles: int
+    value_offsets: torch.Tensor | None  # [B * Hkv * tiles, D], to add to each tile's INT8 P.V
     types: Hashable  # for `launch`
 
 
-def _grid(batch_heads: int, blocks: int, programs: int) -> tuple[int, int]:
-    return batch_heads, max(1, min(blocks, programs // batch_heads))
-
-
 def wide_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """The batch, head and row strides in units of 16 bytes."""
-    unit = 16 // tensor.element_size()
+    """The batch, head and row strides in units of 8 elements."""
     batch, head, row, _ = tensor.stride()
-    return batch // unit, head // unit, row // unit
+    return batch // 8, head // 8, row // 8
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,68 +53,43 @@ def quantise(
     value: torch.Tensor,
     keep: torch.Tensor | None,
     scale: float,
-    output: torch.Tensor,
     formats: Scheme,
 ) -> Operands:
-    """Quantise [B, H, S, D] inputs, dropping the keys that `keep` [B or 1, Sk] hides.
-
-    The INT8 queries are parked in `output`: a kernel reads each row before it writes it.
-    """
+    """Quantise [B, H, S, D] inputs, dropping the keys that `keep` [B or 1, Sk] hides."""
     query, key, value = _aligned(query), _aligned(key), _aligned(value)
-    batch, heads, query_length, head_dim = query.shape
-    _, kv_heads, key_length, _ = key.shape
+    batch, kv_heads, key_length, head_dim = key.shape
     dim, tile_keys = scheme.padded_head_dim(head_dim), formats.keys_per_tile
     batch_heads, tiles = batch * kv_heads, -(-key_length // tile_keys)
+    types = (query.device, query.dtype, formats.values, keep is None)
+    empty = query.new_empty
 
-    types = (query.device, query.dtype, formats.fp8, keep is None)
-    empty, bounded = query.new_empty, formats.integer_softmax
-
-    if 2 * head_dim >= dim:
-        query_int8 = output.view(torch.int8)
-    else:
-        query_int8 = empty((batch, heads, query_length, dim), dtype=torch.int8)
-    query_scale = empty(batch * heads * query_length, dtype=torch.float32)
-    order, counts, keep_batch = None, None, 0
+    order, counts, keep_batch, stride = None, None, 0, scheme.key_sample_stride(key_length)
     if keep is not None:
         if keep.stride(1) != 1 or keep.data_ptr() % 16:
             keep = keep.clone(memory_format=torch.contiguous_format)
         order = empty((batch, key_length), dtype=torch.int32)
         counts, keep_batch = empty(batch, dtype=torch.int32), keep.stride(0) * (len(keep) > 1)
-    rows = 8192 // dim
-    grid = _grid(batch * heads, -(-query_length // rows), _QUERY_PROGRAMS)
-    launch(
-        passes.quantise_queries,
-        (grid[0], grid[1] + (keep is not None)),
-        types,
-        (query, query_int8, query_scale, scale * scheme.LOG2_E, heads, query_length,
-         *wide_strides(query), *wide_strides(query_int8),
-         keep, order, counts, key_length, keep_batch),
-        (head_dim, dim, rows, bounded),
-    )  # fmt: skip
-
-    partials = empty((batch_heads, 3, _CHUNKS, dim), dtype=torch.float32)
+        stride = 1  # a sample could miss every kept key
+    partials = empty((batch_heads, 3, CHUNKS.value, dim), dtype=torch.float32)
     strides = (*wide_strides(key), *wide_strides(value))
-    sources = (counts, key, value, kv_heads, key_length, *strides, partials)
-    grid = (batch_heads * dim // scheme.ROTATION_WIDTH, _CHUNKS)
-    launch(
-        passes.channel_statistics, grid, types, (keep, keep_batch, *sources), (head_dim, dim, 32)
-    )
+    sources = (order, counts, key, value, kv_heads, key_length, *strides, partials)
+    grid = (batch_heads * dim // CHANNELS.value, CHUNKS.value + (keep is not None))
+    launch(channel_statistics, grid, types, (keep, keep_batch, stride, *sources), (head_dim, dim))
 
-    key_int8 = empty((batch_heads * tiles * tile_keys, dim), dtype=torch.int8)
-    if formats.fp8:
-        narrow_value = empty((batch_heads * tiles * dim, tile_keys), dtype=torch.float8_e4m3fn)
-    else:
-        narrow_value = empty(key_int8.shape, dtype=torch.float16)
-    key_scale = empty(batch_heads * tiles, dtype=torch.float32)
-    value_affine = empty((batch_heads, 2, dim), dtype=torch.float32)
+    all_tiles = batch_heads * tiles
+    key_int8 = empty((all_tiles * tile_keys, dim), dtype=torch.int8)
+    shape = key_int8.shape if formats.values == "float16" else (all_tiles * dim, tile_keys)
+    narrow_value = empty(shape, dtype=_DTYPES[formats.values])
+    key_scale = empty(all_tiles, dtype=torch.float32)
+    affine = empty((batch_heads, 2, dim), dtype=torch.float32)
+    offsets = empty((all_tiles, dim), dtype=torch.float32) if formats.values == "int8" else None
+    tensors = (key_int8, key_scale, narrow_value, affine)
     launch(
-        passes.quantise_keys_and_values,
-        _grid(2 * batch_heads, tiles, _KEY_VALUE_PROGRAMS),
+        quantise_keys_and_values,
+        (2 * batch_heads, max(1, min(tiles, _PROGRAMS // (2 * batch_heads)))),
         types,
-        (order, *sources, key_int8, key_scale, narrow_value, value_affine, tiles),
-        (head_dim, dim, tile_keys, formats.value_peak, bounded),
+        (*sources, *tensors, offsets, tiles, -(-key_length // stride)),
+        (head_dim, dim, tile_keys, formats.value_peak, formats.integer_softmax),
     )
-    return Operands(
-        query_int8, query_scale, key_int8, key_scale, narrow_value, value_affine,
-        counts, kv_heads, key_length, tiles, types,
-    )  # fmt: skip
+    sizes = (kv_heads, key_length, tiles)
+    return Operands(query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, types)

@@ -28,19 +28,25 @@ def _row_steps(x: torch.Tensor, norm_limit: float, formats: Scheme) -> torch.Ten
 
 
 def _narrow(x: torch.Tensor, formats: Scheme) -> torch.Tensor:
-    return x.to(torch.float8_e4m3fn if formats.fp8 else torch.float16).double()
+    if formats.values == "int8":
+        return x.round()
+    return x.to(torch.float8_e4m3fn if formats.values == "e4m3" else torch.float16).double()
 
 
 def _rounded_values(value: torch.Tensor, formats: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     """V less its shift, and the shift."""
     value = value.double()
     lowest, highest = value.aminmax(dim=-2, keepdim=True)
-    shift = torch.zeros_like(lowest)
-    if formats.fp8:
-        shift = ((lowest + highest) / 2).clamp(2 * highest.clamp_max(0), 2 * lowest.clamp_min(0))
-    scale = ((value - shift).abs().amax(-2, keepdim=True) / formats.value_peak).clamp_min(1e-36)
-    if not formats.fp8:
-        scale = 2 ** (scale.log2().floor() + 1)
+    middle, peak = (lowest + highest) / 2, formats.value_peak
+    if formats.values == "int8":
+        scale = ((highest - middle) / peak).clamp_min(1e-36)
+        shift = torch.where(lowest * highest <= 0, (middle / scale).round() * scale, middle)
+    elif formats.values == "e4m3":
+        shift = middle.clamp(2 * highest.clamp_max(0), 2 * lowest.clamp_min(0))
+        scale = (torch.maximum(highest - shift, shift - lowest) / peak).clamp_min(1e-36)
+    else:
+        shift = torch.zeros_like(middle)
+        scale = 2 ** ((torch.maximum(highest, -lowest) / peak).clamp_min(1e-36).log2().floor() + 1)
     return _narrow((value - shift) / scale, formats) * scale, shift
 
 
@@ -51,7 +57,8 @@ def attention(
     rotated = _rotate(query)
     query_step = _row_steps(rotated, scheme.QUERY_NORM_LIMIT, formats)
     query_int = -(rotated / query_step).round()
-    centred = ((key.float() - key.float().mean(-2, keepdim=True)) / 2).to(key.dtype)
+    sample = key[..., :: scheme.key_sample_stride(key.shape[-2]), :]
+    centred = ((key.float() - sample.float().mean(-2, keepdim=True)) / 2).to(key.dtype)
 
     weights, sums, maxima = [], [], []
     for tile in _rotate(centred).split(formats.keys_per_tile, -2):
@@ -68,7 +75,7 @@ def attention(
         else:
             exact = formats.weight_peak * 2 ** ((lowest - neg_logits) * log2_scale)
         weights.append(_narrow(exact, formats))
-        sums.append(exact.sum(-1, keepdim=True))
+        sums.append((weights[-1] if formats.values == "int8" else exact).sum(-1, keepdim=True))
         maxima.append(-lowest * log2_scale)
 
     tile_maxima = torch.stack(maxima)

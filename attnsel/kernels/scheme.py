@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 LOG2_E = 1.4426950408889634
 
@@ -16,13 +17,15 @@ ROTATION_SIGNS = 0x5A3C_96E1_74D2_0BC7
 QUERY_NORM_LIMIT = 576.0
 KEY_NORM_LIMIT = 440.0
 
+ValueFormat = Literal["float16", "e4m3", "int8"]
+
 
 @dataclass(frozen=True)
 class Scheme:
-    """How one kernel wants its operands."""
+    """How one kernel wants its operands. Q and K are always INT8."""
 
-    fp8: bool
-    """P and V are e4m3; otherwise float16."""
+    values: ValueFormat
+    """The format of P and V."""
     keys_per_tile: int
     fp16_accumulation: bool = False
     """Each tile's P.V is summed in float16, which GeForce cards do twice as fast."""
@@ -30,18 +33,24 @@ class Scheme:
 
     @property
     def weight_peak(self) -> float:
-        """The value of P at each tile's best key."""
-        if not self.fp8:
-            return 1.0
-        return 16.0 if self.fp16_accumulation else 448.0
+        """The value of P at each tile's best key. Rounding may add 1%, which a byte must hold."""
+        e4m3_peak = 16.0 if self.fp16_accumulation else 448.0
+        return {"float16": 1.0, "e4m3": e4m3_peak, "int8": 252.0}[self.values]
 
     @property
     def value_peak(self) -> float:
-        """The bound on |V|. With float16 accumulation, 64 keys of peak P and V fit in float16."""
-        if not self.fp8:
-            return 512.0
-        return 56.0 if self.fp16_accumulation else 448.0
+        """The bound on |V|. With float16 accumulation, a tile of peak P and V fits in float16."""
+        if self.values == "int8":
+            return 126.5  # the shift is rounded too
+        if self.values == "float16":
+            return 32768 / self.keys_per_tile
+        return 3584 / self.keys_per_tile if self.fp16_accumulation else 448.0
 
 
 def padded_head_dim(head_dim: int) -> int:
     return max(ROTATION_WIDTH, 1 << (head_dim - 1).bit_length())
+
+
+def key_sample_stride(key_length: int) -> int:
+    """K's mean is taken over 512 to 1023 keys. Softmax ignores the shift, so near will do."""
+    return max(1, key_length // 512)

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import triton
 
 from attnsel.kernels import portable
+from attnsel.kernels.numerics import TRITON
 from attnsel.kernels.quantise import Operands, quantise
-from attnsel.kernels.scheme import Scheme, padded_head_dim
+from attnsel.kernels.scheme import Scheme, ValueFormat, padded_head_dim
 
 # A sound kernel is within 0.05 on the check's inputs, and a miscompiled one is nowhere near.
 _TOLERANCE = 0.08
-_FP8_ACCUMULATES_IN_FP16 = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 5)
+_FP8_ACCUMULATES_IN_FP16 = TRITON >= (3, 5)
 
 
 class GpuInfo(NamedTuple):
     name: str
     capability: tuple[int, int]
     sm_count: int
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Or its successor. With Triton's DISABLE_MMA_V3=1, Hopper runs as a GeForce card does."""
+        return self.capability[0] in (9, 10) and os.environ.get("DISABLE_MMA_V3") != "1"
 
 
 class Variant(NamedTuple):
@@ -39,7 +45,7 @@ class Variant(NamedTuple):
         scale: float,
     ) -> torch.Tensor:
         output = empty_output(query)
-        self.attend(quantise(query, key, value, keep, scale, output, self.formats), output, causal)
+        self.attend(quantise(query, key, value, keep, scale, self.formats), output, causal)
         return output
 
 
@@ -51,30 +57,32 @@ def empty_output(query: torch.Tensor) -> torch.Tensor:
     return query.new_empty(query.shape)
 
 
-def _portable(gpu: GpuInfo, dim: int, fp8: bool, fp16_accumulation: bool) -> Variant:
-    shape = portable.tiling(gpu.capability, dim)
-    formats = Scheme(fp8, shape.keys, fp16_accumulation)
+def _portable(gpu: GpuInfo, dim: int, values: ValueFormat, fp16_accumulation: bool) -> Variant:
+    shape = portable.tiling(gpu.has_wgmma, dim, values)
+    formats = Scheme(values, shape.keys, fp16_accumulation)
     name = "portable kernel, float16 sums" if fp16_accumulation else "portable kernel"
     return Variant(name, formats, functools.partial(portable.attend, formats=formats, shape=shape))
 
 
-def _hopper(gpu: GpuInfo, fp8: bool) -> Variant:
+def _hopper(gpu: GpuInfo, values: ValueFormat) -> Variant:
     def attend(operands: Operands, output: torch.Tensor, causal: bool) -> None:
         from attnsel.kernels import hopper  # Gluon is missing from older Tritons
 
         hopper.attend(operands, output, causal, gpu.sm_count)
 
-    return Variant("Hopper kernel", Scheme(fp8, 128, integer_softmax=fp8), attend)
+    return Variant("Hopper kernel", Scheme(values, 128, integer_softmax=values == "e4m3"), attend)
 
 
-def variants(gpu: GpuInfo, head_dim: int, fp8: bool) -> list[Variant]:
+def variants(gpu: GpuInfo, head_dim: int, values: ValueFormat) -> list[Variant]:
     """Fastest first."""
     dim = padded_head_dim(head_dim)
-    general = _portable(gpu, dim, fp8, fp16_accumulation=False)
-    if gpu.capability == (9, 0) and dim <= 128:
-        return [_hopper(gpu, fp8), general]
-    if "GeForce" in gpu.name and (_FP8_ACCUMULATES_IN_FP16 or not fp8):
-        return [_portable(gpu, dim, fp8, fp16_accumulation=True), general]
+    general = _portable(gpu, dim, values, fp16_accumulation=False)
+    if values == "int8":
+        return [general]
+    if gpu.capability == (9, 0) and gpu.has_wgmma and dim <= 128:
+        return [_hopper(gpu, values), general]
+    if "GeForce" in gpu.name and (_FP8_ACCUMULATES_IN_FP16 or values == "float16"):
+        return [_portable(gpu, dim, values, fp16_accumulation=True), general]
     return [general]
 
 
@@ -92,7 +100,7 @@ class KernelKey(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     head_dim: int
-    fp8: bool
+    values: ValueFormat
     causal: bool
     masked: bool
 
@@ -134,7 +142,7 @@ def verified_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, 
     if kernel_key.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("attnsel: run this call once before capturing it in a CUDA graph.")
     failures = []
-    for variant in variants(gpu_of(kernel_key.device), kernel_key.head_dim, kernel_key.fp8):
+    for variant in variants(gpu_of(kernel_key.device), kernel_key.head_dim, kernel_key.values):
         try:
             with torch.cuda.device(kernel_key.device if kernel_key.device.type == "cuda" else -1):
                 error = _error_against_float64(variant, kernel_key)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from attnsel.adapters import known_faults, registry
 from attnsel.adapters.probe import hardware_of, probe
-from attnsel.advice.causes import explain
+from attnsel.advice.causes import UNKNOWN, explain
+from attnsel.advice.messages import one_line
 from attnsel.compat import state
 from attnsel.core.backend import Backend, Kernel
-from attnsel.core.errors import Rejection, one_line
+from attnsel.core.errors import Rejection
 from attnsel.core.platform import Platform
 from attnsel.core.spec import HIGHER_ORDER, SUBCLASS, CallSpec
 from attnsel.transforms.unpad import Strategy
@@ -60,6 +61,10 @@ def rejections_of(backend: Backend, platform: Platform, spec: CallSpec) -> list[
     if spec.opaque not in ("", SUBCLASS) and not follows:
         reason = f"the call is under {spec.opaque}, which {backend.name} cannot follow."
         found.append(Rejection(backend.name, "transform", reason, "Use auto or math for this."))
+    if platform.gpus and any(each.subject == "device" for each in found):
+        # Nobody is sent to install or change anything for a kernel that their card cannot run.
+        fix = f"Use auto, since {backend.name} cannot run on this GPU anyway."
+        return [each if each.subject == "device" else replace(each, fix=fix) for each in found]
     return found
 
 
@@ -108,7 +113,7 @@ def candidates_of(backend: Backend, spec: CallSpec) -> tuple[list[Candidate], li
     except Exception as error:
         if is_out_of_memory(error) or state.is_capturing(spec.device):
             raise
-        fix = explain(str(error)) or "Run `attnsel doctor`."
+        fix = explain(f"{error} {one_line(error)}") or UNKNOWN
         return rejected("package", f"its kernel does not load: {one_line(error)}", fix)
     if spec.return_lse and not found[0].kernel.returns_lse:
         return rejected("lse", f"{backend.name} returns no log-sum-exp.", "Use efficient or fp32.")

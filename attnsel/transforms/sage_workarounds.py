@@ -39,6 +39,16 @@ def renormalise(run: Run, request: Request) -> Result:
     return Result(result.out / run(replace(request, value=torch.ones_like(request.value))).out)
 
 
+def fill_one_tile(run: Run, request: Request) -> Result:
+    """Softmax is the same over several copies of every key. Causal rows never see a copy."""
+    query, copies = request.query, -(-_BLOCK // request.key.shape[2])
+    if copies == 1:
+        return run(request)
+    key, value = (x.repeat(1, 1, copies, 1) for x in (request.key, request.value))
+    longer = query.repeat(1, 1, copies, 1) if request.is_causal else query
+    return Result(run(request.with_tensors(longer, key, value)).out[:, :, : query.shape[2]])
+
+
 def copy_key(run: Run, request: Request) -> Result:
     return run(replace(request, key=request.key.clone()))
 
@@ -49,7 +59,7 @@ def on_default_stream(run: Run, request: Request) -> Result:
     if current == default:
         return run(request)
     if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("attnsel: SageAttention 2 cannot be captured in a CUDA graph; use int8.")
+        raise RuntimeError("attnsel: SageAttention 2 cannot be captured in a CUDA graph; use fast.")
     default.wait_stream(current)
     with torch.cuda.stream(default):
         result = run(request)

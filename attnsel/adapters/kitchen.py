@@ -1,0 +1,51 @@
+"""comfy-kitchen's `int8_attention`, which ComfyUI installs."""
+
+from __future__ import annotations
+
+import importlib
+
+import torch
+
+from attnsel.core.backend import Backend, Kernel, Requirement
+from attnsel.core.limits import Limits
+from attnsel.core.platform import Platform
+from attnsel.core.request import Request, Result
+from attnsel.core.spec import HALF, CallSpec
+from attnsel.masks import convert
+
+_PACKAGE = Requirement("comfy-kitchen", "comfy_kitchen", "int8_attention")
+_LIMITS = Limits(
+    devices=("cuda", "rocm"),
+    min_capability=(7, 5),
+    dtypes=(*HALF, "float32"),
+    max_head_dim=256,
+    dropout=False,
+)
+
+
+def _load(platform: Platform, spec: CallSpec) -> Kernel:
+    module = importlib.import_module(_PACKAGE.module)
+    if not module.int8_attention_is_available(spec.device):
+        raise RuntimeError("comfy-kitchen's extension has not loaded for this GPU.")
+
+    def run(request: Request) -> Result:
+        mask = request.attn_mask
+        if request.is_causal:
+            mask = convert.with_causal(mask, range(request.query.shape[2]), request.key)
+        with torch.cuda.device(request.query.get_device()):
+            scale = request.softmax_scale
+            return Result(module.int8_attention(*request.tensors, scale=scale, attn_mask=mask))
+
+    return Kernel(run, _PACKAGE.source(platform), (64, 128, 256), tags=("kitchen",))
+
+
+BACKEND = Backend(
+    "kitchen",
+    "comfy-kitchen INT8",
+    lambda platform, spec: _LIMITS,
+    _load,
+    exact=False,
+    aliases=("comfy_kitchen", "comfy_kitchen_int8"),
+    requirements=(_PACKAGE,),
+    traceable=False,
+)

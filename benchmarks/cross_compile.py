@@ -1,0 +1,35 @@
+"""Compiling the INT8 kernels for a GPU that this machine need not have."""
+
+from __future__ import annotations
+
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnsel.kernels.variants import GpuInfo, Variant
+
+
+def compile_for(
+    gpu: GpuInfo, variant: Variant, head_dim: int, dtype: torch.dtype, causal: bool, masked: bool
+) -> list[Any]:
+    """Triton's compiled kernels in the order of their launch, so attention's is last."""
+    driver = mock.Mock(
+        get_current_device=lambda: gpu.capability,  # Triton keeps kernels for each device
+        get_current_target=lambda: GPUTarget(
+            "cuda", 10 * gpu.capability[0] + gpu.capability[1], 32
+        ),
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
+        compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
+
+    tensor = torch.zeros(1, 2, 16, head_dim, dtype=dtype)
+    keep = torch.ones(1, 16, dtype=torch.bool) if masked else None
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        variant(tensor, tensor, tensor, keep, causal, 1.0)
+    return compiled
