@@ -32,6 +32,9 @@ class Tiling(NamedTuple):
     stages: int
     channels: int = 64
     """Of each P.V product. Narrow ones need fewer registers."""
+    halves: bool = False
+    """Q.K is two products of half a tile each."""
+    registers: int = 255
 
 
 def tiling(has_wgmma: bool, dim: int, values: ValueFormat) -> Tiling:
@@ -50,6 +53,20 @@ def _biased_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The bits of the float that is FLOAT_BIAS plus the product."""
     start = tl.full([a.shape[0], b.shape[1]], FLOAT_BIAS_BITS, tl.int32)
     return tl.dot(a, b, start, out_dtype=tl.int32)
+
+
+@triton.jit
+def _neg_logits(
+    query: tl.tensor, Tile: tl.tensor, N: tl.constexpr, HALVES: tl.constexpr
+) -> tl.tensor:
+    """Biased, [rows, N]."""
+    D: tl.constexpr = query.shape[1]
+    Tile = Tile + tl.arange(0, N // 2 if HALVES else N)[:, None] * D + tl.arange(0, D)[None, :]
+    logits = _biased_dot(query, tl.trans(tl.load(Tile)))
+    if HALVES:
+        others = _biased_dot(query, tl.trans(tl.load(Tile + N // 2 * D)))
+        logits = tl.join(logits, others).permute(0, 2, 1).reshape(query.shape[0], N)
+    return logits
 
 
 @triton.jit
@@ -99,18 +116,17 @@ def _attend_tiles(
     visible: tl.tensor,  # how many keys each row sees
     MASKED: tl.constexpr,
     N: tl.constexpr,
+    HALVES: tl.constexpr,
     LOG2_PEAK: tl.constexpr,
     FP16_ACCUMULATION: tl.constexpr,
 ) -> tl.tuple:
     """Online softmax. The sums are relative to `row_max`, which follows each tile's best key."""
     accs, row_sum, row_max = state
     D: tl.constexpr = query.shape[1]
-    places, channels = tl.arange(0, N), tl.arange(0, D)
+    places = tl.arange(0, N)
     # The few masked tiles are not worth the code of a pipeline, which is slow to compile.
     for tile in tl.range(bound(first), bound(last), num_stages=1 if MASKED else None):
-        Tile = K + tl.cast(tile, tl.int64) * (N * D)
-        key = tl.load(Tile + places[:, None] * D + channels[None, :])
-        neg_logits = _biased_dot(query, tl.trans(key))  # [rows, N]
+        neg_logits = _neg_logits(query, K + tl.cast(tile, tl.int64) * (N * D), N, HALVES)
         if MASKED:
             seen = (tile * N + places)[None, :] < visible[:, None]
             neg_logits = tl.where(seen, neg_logits, FLOAT_BIAS_BITS + 0x3FFFFF)
@@ -194,6 +210,7 @@ def _fwd_kernel(
     ROWS: tl.constexpr,
     N: tl.constexpr,
     CHANNELS: tl.constexpr,
+    HALVES: tl.constexpr,
     CAUSAL: tl.constexpr,
     LOG2_PEAK: tl.constexpr,
     FP16_ACCUMULATION: tl.constexpr,
@@ -234,11 +251,11 @@ def _fwd_kernel(
     zeros = tl.zeros([ROWS], tl.float32)
     state = _attend_tiles(
         (accs, zeros, zeros - float("inf")), query, query_scale, K, KScale, V, VOffsets,
-        0, whole, visible, False, N, LOG2_PEAK, FP16_ACCUMULATION,
+        0, whole, visible, False, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
     accs, row_sum, _row_max = _attend_tiles(
         state, query, query_scale, K, KScale, V, VOffsets,
-        whole, needed, visible, True, N, LOG2_PEAK, FP16_ACCUMULATION,
+        whole, needed, visible, True, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
 
     # A row with no key gives zeros, and a non-finite query gives NaN.
@@ -262,8 +279,9 @@ def attend(
         types,
         (*stored, output, heads, query_length, *strides),
         (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, shape.channels,
-         causal, log2_peak, formats.fp16_accumulation),
+         shape.halves, causal, log2_peak, formats.fp16_accumulation),
         fuse=False,  # a tile's best score must round the same way at each use
         num_warps=shape.warps,
         num_stages=shape.stages,
+        maxnreg=shape.registers,
     )  # fmt: skip
