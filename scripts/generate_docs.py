@@ -78,7 +78,7 @@ def wheels_index() -> str:
             f"{len(catalogue.shipped().wheels):,} listed wheels.\n"
             "This page has the common x86-64 cases. Each link is named by its Python versions.\n",
             f"{installs.provenance()}\n"
-            "† marks a third-party build. `cudnn` needs no install, and `int8` only Triton.\n",
+            "† marks a third-party build. `cudnn` needs no install, and ours only Triton.\n",
             _wheel_table("windows"),
             _wheel_table("linux"),
             "## Triton and xformers\n",
@@ -128,9 +128,9 @@ def backends_page() -> str:
         "Dropout",
     ]
     aliases = (
-        [f"`{each.name}`", ", ".join(f"`{alias}`" for alias in each.aliases)]
+        [f"`{each.name}`", ", ".join(f"`{alias}`" for alias in names)]
         for each in registry.BUILT_IN
-        if each.aliases
+        if (names := (*each.aliases, *registry.STORED_NAMES.get(each.name, ())))
     )
     tables = {
         "| Name | What it is": _table(headings, map(_backend_row, registry.BUILT_IN)),

@@ -33,6 +33,7 @@ def _clean_state(monkeypatch, tmp_path):
     clear_caches()
     torch.manual_seed(0)
     yield
+    torch.cuda.empty_cache()  # the workers share one GPU
     assert torch._C._len_torch_function_stack() == 0, "a TorchFunctionMode leaked"
     assert sys.getprofile() is None, "a profile function leaked"
 

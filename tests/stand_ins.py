@@ -79,5 +79,21 @@ def sage1(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignore
     return early_sage2(q, k, v, tensor_layout, is_causal, sm_scale)
 
 
+def unfilled_sage2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
+    output = sage2(q, k, v, tensor_layout, is_causal, sm_scale)
+    return output if k.shape[2] >= 64 else output * torch.nan
+
+
+def sage3(q, k, v, attn_mask=None, is_causal=False, per_block_mean=True, **ignored):
+    assert q.shape[1] == k.shape[1] and q.shape[-1] in (64, 128)
+    assert not is_causal or q.shape[2] == k.shape[2]
+    k -= k.mean(2, keepdim=True)
+    return math_attention(q, k, v, is_causal=is_causal).to(q.dtype)
+
+
+def kitchen(q, k, v, *, scale=None, attn_mask=None):
+    return math_attention(q, k, v, attn_mask, scale=scale, enable_gqa=True).to(q.dtype)
+
+
 def module(**members):
     return types.SimpleNamespace(**members)

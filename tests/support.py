@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 import attnsel
-from attnsel.adapters import sage
+from attnsel.adapters import registry, sage
 
 LOSSY_ERROR = {"int8": 0.016, "int8_fp8": 0.05, "int8_full": 0.022, "kitchen": 0.025, "sage3": 0.3}
 LOSSY_ERROR |= {each.name: 0.05 for each in (sage.BACKEND, *sage.NAMED_KERNELS)}
@@ -22,15 +22,11 @@ ROOT = Path(__file__).parent.parent
 
 def every_backend(exact_only=False):
     """As parameters, so that a backend that cannot run here shows as skipped."""
+    names = [each.name for each in registry.BUILT_IN if each.exact or not exact_only]
+    reasons = {name: " ".join(each.reason for each in attnsel.check(name)) for name in names}
     return [
-        pytest.param(
-            each.name,
-            marks=pytest.mark.skipif(
-                not each.available, reason=" ".join(reason.reason for reason in each.rejections)
-            ),
-        )
-        for each in attnsel.backends()
-        if each.exact or not exact_only
+        pytest.param(name, marks=pytest.mark.skipif(bool(reason), reason=reason))
+        for name, reason in reasons.items()
     ]
 
 

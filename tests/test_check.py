@@ -2,6 +2,7 @@
 
 import enum
 import pickle
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,13 +15,18 @@ from attnsel.core.spec import CallSpec, MaskSpec, Switches
 from attnsel.dispatch.policy import fixed_order
 
 EVERY_PACKAGE = {"flash-attn": "2.8.3", "flash-attn-3": "3.0.0", "flash-attn-4": "4.0.0b43",
-                 "xformers": "0.0.35", "sageattention": "2.2.0", "triton": "3.6.0"}  # fmt: skip
+                 "xformers": "0.0.35", "sageattention": "2.2.0", "triton": "3.6.0",
+                 "comfy-kitchen": "0.2.44", "sageattn3": "1.0.0"}  # fmt: skip
 
 
 def machine(name, capability, packages=EVERY_PACKAGE, **changes):
     installed = [Package(*each) for each in packages.items()]
     facts = {"accelerator": "cuda", "runtime": "12.8", "cudnn": (9, 10), "torch_flash": True}
     return Platform(gpus=[Gpu(name, capability)], packages=installed, **facts | changes)
+
+
+def fork(capability, release):
+    return machine("GPU", capability, {"sageattention": f"2.2.0+cu128torch2.9.1.post{release}"})
 
 
 H100 = machine("H100", (9, 0))
@@ -40,13 +46,13 @@ def subjects(name, platform=H100, **call):
 @pytest.mark.parametrize(
     ("platform", "usable"),
     [
-        (H100, set(NAMES)),
+        (H100, set(NAMES) - {"sage3"}),
         (WINDOWS, {"cudnn", "efficient"}),
-        (TURING, {"efficient", "xformers"}),
-        (machine("GeForce RTX 3090", (8, 6)), set(NAMES) - {"int8_fp8"}),
+        (TURING, {"efficient", "xformers", "kitchen"}),
+        (machine("GeForce RTX 3090", (8, 6)), set(NAMES) - {"int8_fp8", "sage3"}),
         (BLACKWELL, set(NAMES) - {"flash3"}),
-        (machine("B200", (10, 0)), set(NAMES) - {"flash3", "sage"}),
-        (ROCM, {"efficient", "flash", "sdpa_flash", "xformers"}),
+        (machine("B200", (10, 0)), set(NAMES) - {"flash3", "sage", "sage3"}),
+        (ROCM, {"efficient", "flash", "sdpa_flash", "xformers", "kitchen", "flex"}),
         (Platform(os="darwin", accelerator="mps"), set()),
         (Platform(), {"flash", "sdpa_flash"}),
     ],
@@ -98,6 +104,17 @@ def test_every_reason_is_given_with_its_values_and_a_fix():
         ("flash", replace(TURING, gpus=TURING.gpus + H100.gpus), {}, []),
         (["sage", "flash"], H100, {"mask": True}, ["mask", "mask"]),
         (["sage", "cudnn"], H100, {"mask": True}, []),
+        ("sage", machine("T4", (7, 5), {"sageattention": "1.0.6"}), {}, []),
+        ("sage", fork((7, 5), 4), {"dtype": torch.float16}, []),
+        ("sage", fork((7, 5), 4), {"dtype": torch.bfloat16}, ["dtype"]),
+        ("sage", fork((8, 7), 4), {"head_dim": 256}, ["head_dim", "device"]),
+        ("sage", fork((8, 7), 5), {"head_dim": 256}, []),
+        ("sage", fork((10, 0), 6), {}, []),
+        ("sage_fp8_cuda", fork((8, 6), 6), {}, ["device"]),
+        ("sage_fp16_cuda", BLACKWELL, {}, []),
+        ("sage_fp16_triton", BLACKWELL, {}, ["device"]),
+        ("sage_fp16_triton", machine("A100", (8, 0), {"sageattention": "1.0.6"}), {}, ["package"]),
+        ("sage3", BLACKWELL, {"head_dim": 256}, ["head_dim"]),
         ("fast", TURING, {"mask": True, "training": True}, []),
     ],
 )
@@ -106,7 +123,7 @@ def test_limits(name, platform, call, expected):
 
 
 def test_flash_on_windows_points_to_what_needs_no_install():
-    (missing,) = attnsel.check("flash", platform=WINDOWS)
+    (missing,) = attnsel.check("flash", platform=replace(WINDOWS, torch="2.9.1+cu128"))
     assert "cudnn needs no install" in missing.fix
     broken = Package("flash-attn", "2.8.3", "ImportError: DLL load failed")
     (rejection,) = attnsel.check("flash", platform=replace(WINDOWS, packages=[broken]))
@@ -119,7 +136,8 @@ def test_flash_on_windows_points_to_what_needs_no_install():
     [
         ("auto", H100, LONG, ["sdpa"]),
         ("fast", H100, CallSpec(), ["sdpa"]),
-        ("fast", H100, LONG, ["int8_fp8", "int8", "sdpa"]),
+        ("fast", H100, LONG, ["int8_fp8", "int8", "kitchen", "sdpa"]),
+        ("fast", BLACKWELL, LONG, ["int8_full", "int8_fp8", "int8", "kitchen", "sdpa"]),
         ("auto", WINDOWS, CallSpec(), ["flash", "cudnn", "sdpa"]),
         ("auto", WINDOWS, CallSpec(mask=MaskSpec("dense")), ["cudnn", "sdpa"]),
         ("auto", WINDOWS, CallSpec(switches=Switches(cudnn=False)), ["flash", "sdpa"]),
@@ -141,12 +159,43 @@ ALIASES = {
     "flash4": "flash_4 fa4 flash_attention_4",
     "sage": "sageattn sage_attn",
     "int8_fp8": "INT8-FP8",
+    "kitchen": "comfy_kitchen comfy_kitchen_int8",
+    "sage3": "sageattn3 sage_blackwell_hub",
+    "sage_fp8_cuda_sm90": "_sage_qk_int8_pv_fp8_cuda_sm90 sageattn_qk_int8_pv_fp8_cuda_sm90",
 }
 
 
 @pytest.mark.parametrize("name", ALIASES)
 def test_aliases(name):
     assert {parse_names(alias) for alias in ALIASES[name].split()} == {(name,)}
+
+
+def test_every_name_that_other_programs_store_is_accepted_or_has_a_stand_in():
+    dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
+    comfyui = "pytorch sub_quad split sage sage3 flash xformers comfy_kitchen_int8"
+    onetrainer = "SDP FLASH CUDNN FLEX SPLIT FLASH_SPLIT"
+    for name in [*dispatch.AttentionBackendName, *comfyui.split(), *onetrainer.split()]:
+        try:
+            parse_names(name)
+        except attnsel.AttnselError as error:
+            assert parse_names(str(error).partition(". Use ")[2].rstrip("."))
+
+
+@pytest.mark.parametrize("name", ["flex", "Kitchen", "int8_full", "flash_hub", "aiter", "split"])
+def test_a_program_keeps_its_own_meaning_of_a_name_that_was_once_free(name):
+    ones = torch.ones(1, 1, 4, 8)
+    attnsel.register_backend(name, lambda q, k, v, **_: v * 2)
+    assert parse_names(name.lower()) == (name,) == (attnsel.backends()[-1].name,)
+    assert torch.equal(attnsel.attention(ones, ones, ones, backend=name), ones * 2)
+    assert parse_names("fa2") == ("flash",)
+
+
+@pytest.mark.parametrize("name", ["flash", "sage", "int8", "flash3"])
+def test_a_card_that_is_too_old_is_sent_to_install_nothing(name):
+    bare = replace(TURING, packages=(), os="windows", torch="2.9.1+cu128", torch_flash=False)
+    fixes = " ".join(each.fix for each in attnsel.check(name, platform=bare))
+    assert fixes
+    assert not re.search("install|wheels|cudnn|Use int8", fixes, re.IGNORECASE)
 
 
 def test_enum_members_stand_for_their_names():

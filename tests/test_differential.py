@@ -191,6 +191,9 @@ def compare(backend, case):
             expected = outcome(plain, case)
         except Exception:
             return None
+        if DEVICE == "cuda" and case.way in ("vmap", "grad"):  # cuDNN's gradients are wrong there
+            with sdpa_kernel(SDPBackend.MATH):
+                expected = outcome(plain, case)
         try:
             actual = outcome(routed, case)
         except attnsel.AttnselError:

@@ -11,7 +11,7 @@ from support import DEVICE, install, run_python
 
 from attnsel.advice import causes
 from attnsel.cli import main
-from attnsel.diagnose import machine
+from attnsel.diagnose import machine, verdict
 
 
 def test_doctor_fits_80_columns_and_names_every_backend(capsys, monkeypatch):
@@ -183,3 +183,25 @@ def test_no_cause_is_hidden_behind_a_more_general_one():
         for fragments in each.fragments:
             assert causes.explain(" ".join(fragments)).startswith(each.cause)
     assert causes.explain("something new") is None
+
+
+def test_an_unknown_error_keeps_its_telling_line_and_gets_no_guessed_cause(tmp_path):
+    log = "building\\n" + "".join(f"note {n}: {'x' * 60}\\n" for n in range(40))
+    failure = f"raise RuntimeError('{log}fatal error: the flux capacitor\\n{log}done')"
+    install(tmp_path, "sageattention", "2.2.0", {"sageattention/__init__.py": failure})
+    options = ["--json", "--require", "sage_fp16_cuda"]
+    answer = json.loads(run_python("-m", "attnsel", "doctor", *options, paths=[tmp_path]).stdout)
+    sage = answer["backends"][-1]
+    assert (sage["name"], sage["state"]) == ("sage_fp16_cuda", "broken")
+    assert "fatal error: the flux capacitor" in sage["details"][0]
+    assert sage["details"][0].endswith(causes.UNKNOWN)
+    assert answer["verdict"].startswith("Exact attention works")
+    assert "broken; see the table" in answer["verdict"]
+
+
+def test_doctor_warns_of_a_triton_for_another_torch(monkeypatch):
+    platform = {"os": "windows", "torch": "2.9.1+cu128", "accelerator": "cuda", "runtime": "12.8"}
+    platform["gpus"] = [{"name": "GeForce RTX 4070", "capability": [8, 9]}]
+    monkeypatch.setattr(verdict, "installed_version", {"triton": "3.8.0.post28"}.get)
+    (problem,) = verdict.install_problems(platform)
+    assert problem.endswith('may fail on a GPU. Install "triton-windows>=3.5,<3.6" instead.')

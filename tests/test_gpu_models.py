@@ -78,6 +78,22 @@ def test_cudnn_drops_the_same_weights_with_gradients_as_without(sixteenths):
     assert error(*outputs) < 0.002
 
 
+@pytest.mark.parametrize("backend", ["sdpa", "auto"])
+@pytest.mark.parametrize("masked", [False, True], ids=["unmasked", "padded"])
+def test_backward_through_vmap(backend, masked):
+    def mapped(query, key, value, mask):
+        halves = (x.unflatten(0, (2, 2)) for x in (query, key, value))
+        return torch.vmap(lambda *x: attnsel.attention(*x, mask, backend=backend))(*halves).flatten(
+            0, 1
+        )
+
+    tensors = random_qkv(4, 2, 128, 128)
+    mask = torch.rand(1, 1, 1, 128, device="cuda") < 0.8 if masked else None
+    gradient = torch.randn_like(tensors[0])
+    actual, expected = (results(f, tensors, mask, {}, gradient) for f in (mapped, math_attention))
+    assert max(map(error, actual, expected)) < 0.012
+
+
 @pytest.mark.parametrize("backend", ["auto", "fast", "flash", "cudnn"])
 @pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
 def test_masks_that_a_busy_gpu_has_yet_to_write(backend, training):

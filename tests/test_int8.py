@@ -189,7 +189,7 @@ def unverified_variants():
 
 
 def fails_to_compile(operands, output, causal):
-    raise RuntimeError("no Gluon today")
+    raise RuntimeError("ptxas fatal: no Gluon today\n\nRepro command: " + "ptxas " * 99)
 
 
 def computes_zeros(operands, output, causal):

@@ -30,6 +30,9 @@ PACKAGES = {
     "sage1": ("sage", stand_ins.sage1, {}),
     "sage2-early": ("sage", stand_ins.early_sage2, {"sageattn_qk_int8_pv_fp16_cuda": None}),
     "sage2": ("sage", stand_ins.sage2, {"sageattn_qk_int8_pv_fp16_cuda": None}),
+    "sage2-named": ("sage_fp16_cuda", stand_ins.unfilled_sage2, {}),
+    "sage3": ("sage3", stand_ins.sage3, {}),
+    "kitchen": ("kitchen", stand_ins.kitchen, {"int8_attention_is_available": bool}),
 }  # fmt: skip
 # Where each real function is defined, in the archives that .ci/run downloads.
 SOURCES = {
@@ -43,6 +46,7 @@ VARLEN = "flash_attn_varlen_func"
 PADDING = (torch.arange(77) % torch.tensor([[3], [5]]) > 0)[:, None, None]
 CALLS = {
     "ragged": ({}, {}),
+    "few-keys": ({"keys": 12}, {}),
     "scale": ({"dim": 20}, {"scale": 0.4}),
     "grouped": ({"heads": 4, "kv_heads": 2}, {"enable_gqa": True}),
     "narrow-value": ({"value_dim": 16}, {}),
@@ -67,6 +71,9 @@ def adapter_for(package, monkeypatch, calls):
         )
 
     functions = {requirement.attribute: function, VARLEN: stand_ins.varlen(function)}
+    if package == "sage2-named":
+        functions = {"sageattn_qk_int8_pv_fp16_cuda": function}
+        monkeypatch.setitem(sys.modules, "sageattention._qattn_sm80", stand_ins.module())
     module = stand_ins.module(**members, **{n: spy(n, each) for n, each in functions.items()})
     monkeypatch.setitem(sys.modules, requirement.module, module)
     installed = [Package(requirement.distribution, "1.0.6" if package == "sage1" else "2.2.0")]
@@ -93,6 +100,23 @@ def test_the_adapter_neutralises_its_packages_traps(package, call, monkeypatch):
     assert calls
     assert torch.equal(key, original_key)
     assert error(output, math_attention(query, key, value, **options)) < 0.01
+
+
+def test_a_sage_whose_kernel_launches_nothing_is_refused(monkeypatch):
+    monkeypatch.setitem(PACKAGES, "dead", ("sage", lambda q, *_, **__: torch.zeros_like(q), {}))
+    with pytest.raises(attnsel.UnsupportedError, match="a small call gave a wrong result"):
+        adapter_for("dead", monkeypatch, [])(*random_qkv(device="cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("masking", ["none", "causal", "bool", "bias"])
+def test_flex_gets_each_kind_of_mask(masking):
+    from attnsel.adapters.flex_kernel import attend
+
+    tensors, causal = random_qkv(dtype=torch.float32, device="cpu"), masking == "causal"
+    mask = {"bool": PADDING, "bias": torch.randn(50, 77)}.get(masking)
+    output = attend(*tensors, None if mask is None else mask.expand(2, 2, 50, 77), causal, 0.2)
+    assert error(output, math_attention(*tensors, mask, is_causal=causal, scale=0.2)) < 1e-5
 
 
 def real_source(pattern, ending):

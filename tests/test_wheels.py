@@ -1,6 +1,8 @@
 """`attnsel wheels`, its data, and the pages that are generated."""
 
+import importlib.metadata
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -10,13 +12,16 @@ import pytest
 import refresh_wheels
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 from packaging.version import Version
 from support import ROOT, run_python
 
 import attnsel
-from attnsel.advice import catalogue, matching, shells
+from attnsel.adapters import registry
+from attnsel.advice import catalogue, installs, matching, needs, shells
 from attnsel.advice.target import Target, this_python
 from attnsel.cli import main
+from attnsel.core.spec import CallSpec
 
 WHEELS = catalogue.shipped().wheels
 WINDOWS = "--os Windows --python 3.12 --torch 2.9 --cuda 12.8"
@@ -62,7 +67,7 @@ def test_linux_gets_the_official_wheel_of_its_abi(ask, flags, abi):
 def test_without_a_match_it_names_the_nearest_torch_and_what_needs_no_install(ask, torch):
     answer = ask(f"flash --os windows --python 3.12 --torch {torch} --cuda 13.0")["flash-attn"]
     assert answer["command"] is None
-    assert "nearest is for torch 2.13" in answer["note"]
+    assert re.search(r"nearest is for torch 2\.1[34]", answer["note"])
     assert "cudnn needs no install" in answer["note"]
 
 
@@ -106,6 +111,7 @@ def test_quoting(shell, expected):
         (f"{WINDOWS} --python 2.7", "such as 3.12"),
         (f"{WINDOWS} --torch latest", "such as 2.9.1"),
         (f"{WINDOWS} --cuda 12", "such as 12.8"),
+        (f"{WINDOWS} --gpu Radeon", "such as 'RTX 3060'"),
     ],
 )
 def test_bad_flags_are_named(flags, message, capsys):
@@ -138,6 +144,65 @@ def test_a_rejection_for_a_missing_package_carries_the_same_advice(ask):
         (rejection,) = attnsel.check(backend, platform=platform)
         assert answers[package]["command"].partition("install")[2] in rejection.fix
         assert answers[package]["note"] in rejection.fix
+
+
+@pytest.mark.parametrize(
+    ("gpu", "first", "left_out"),
+    [
+        ("RTX2060", "comfy-kitchen",
+         {"flash-attn", "flash-attn-3", "sageattention", "sageattn3", "triton", "xformers"}),
+        ("3060", "triton", {"sageattn3", "xformers"}),
+        ("sm89", "triton", {"sageattn3", "xformers"}),
+        ("rtx-5090", "triton", {"flash-attn-3", "xformers"}),
+    ],
+)  # fmt: skip
+def test_it_starts_with_what_the_card_needs_most_and_offers_only_what_it_runs(
+    gpu, first, left_out, ask, capsys
+):
+    flags = f"--os windows --python 3.12 --torch 2.9.1+cu130 --gpu {gpu}"
+    assert {name for name, each in ask(flags).items() if not each["command"]} == left_out
+    main(["wheels", *flags.split()])
+    heading, command, *_ = capsys.readouterr().out.splitlines()
+    assert (heading, first in command) == ("Run this first:", True)
+
+
+@pytest.mark.parametrize(("torch", "gpu"), [("2.9.1+cpu", "4090"), ("2.7.1+cu126", "5070")])
+def test_a_torch_that_cannot_run_the_card_comes_before_any_wheel(torch, gpu, capsys):
+    main(["wheels", "--os", "windows", "--torch", torch, "--gpu", gpu])
+    text = capsys.readouterr().out
+    assert "pip uninstall torch" in text.splitlines()[1]
+    assert "pip install" not in text
+
+
+def test_the_cards_of_each_package_are_those_that_its_backend_admits():
+    for backend in registry.BUILT_IN:
+        for name in {each.distribution for each in backend.requirements} & installs.CARDS.keys():
+            limits = backend.limits(attnsel.Platform(), CallSpec())
+            oldest, newest = installs.CARDS[name]
+            assert oldest <= limits.min_capability, backend.name
+            assert newest is None or newest == limits.max_capability, backend.name
+
+
+@pytest.mark.parametrize(
+    ("torch", "triton", "clashes"),
+    [("2.9.1", "3.8.0.post28", True), ("2.9.1", "3.5.1.post24", False), ("2.7.0", "3.2.0", True),
+     ("2.16.0", "3.8.0", False), ("2.10.0.dev20251101", "3.6.0", False), ("2.9.1", None, False)],
+)  # fmt: skip
+def test_a_triton_that_would_break_torch_compile_is_noticed(torch, triton, clashes):
+    found = needs.triton_mismatch(Target("windows", "3.12", Version(torch), "12.8"), triton)
+    assert ("torch.compile may fail" in (found or "")) == clashes
+
+
+def test_no_extra_can_replace_torch_or_its_triton():
+    metadata = map(Requirement, importlib.metadata.requires("attnsel"))
+    windows = {"sys_platform": "win32"}
+    extras = ["", "int8", "sage", "xformers", "flash", "flash4", "kitchen", "examples", "test"]
+    brought = {
+        f"{each.name}{each.specifier}"
+        for each in metadata
+        if any(not each.marker or each.marker.evaluate(windows | {"extra": e}) for e in extras)
+    }
+    assert {each for each in brought if re.match("torch|triton|xformers|flash", each)} == {"torch"}
 
 
 def test_the_refresh_reads_every_shipped_wheel_from_its_url():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
+from attnsel.compat import state
 from attnsel.core.request import Request, Result
 
 
@@ -52,4 +53,5 @@ def run(request: Request) -> Result:
     ones = tuple(size == 1 for size in (*query.shape, key.shape[2]))
     layouts = tuple(x.is_contiguous() for x in request.tensors)
     masking = None if mask is None else (mask.dtype, tuple(s == 0 for s in mask.stride()))
-    return Result(_compiled((form, ones, layouts, masking))(*request.tensors, mask, *options))
+    with state.compiler_inside_op():
+        return Result(_compiled((form, ones, layouts, masking))(*request.tensors, mask, *options))

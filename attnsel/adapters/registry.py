@@ -92,7 +92,8 @@ _backends = {backend.name: backend for backend in BUILT_IN}
 
 
 def all_backends() -> list[Backend]:
-    return list(_backends.values())
+    """Sage's single kernels are left out. They run only when they are named."""
+    return [each for each in _backends.values() if each not in sage.NAMED_KERNELS]
 
 
 def backend_named(name: str) -> Backend:

@@ -94,12 +94,13 @@ def _has_unmasked_tail(sageattn: Callable[..., torch.Tensor], device: torch.devi
 def _limits(named: _SageKernel | None, platform: Platform, spec: CallSpec) -> Limits:
     release, version_1 = _fork_release(platform), _is_version_1(platform)
     is_absent = package(platform, _PACKAGE.distribution) is None
-    oldest = (7, 5) if release else (8, 0)
+    takes_turing = bool(release or version_1)
+    oldest = (7, 5) if takes_turing else (8, 0)
     return Limits(
         devices=("cuda", "rocm") if (version_1 or is_absent) and not named else ("cuda",),
         min_capability=max(oldest, named.oldest) if named else oldest,
         max_capability=named.newest if named else None,
-        dtypes=("float16",) if release and capability(platform) == (7, 5) else HALF,
+        dtypes=("float16",) if takes_turing and capability(platform) == (7, 5) else HALF,
         max_head_dim=256 if release >= 5 else 128,
         dense_mask=False,
         dropout=False,

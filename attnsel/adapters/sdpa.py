@@ -16,7 +16,7 @@ from attnsel.core.errors import UnsupportedError
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
 from attnsel.core.request import Request, Result
-from attnsel.core.spec import CallSpec
+from attnsel.core.spec import TRANSFORM, CallSpec
 from attnsel.transforms import split
 
 
@@ -77,6 +77,11 @@ def _load_own_choice(platform: Platform, spec: CallSpec) -> Kernel:
 
 
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
+    is_exposed = spec.opaque == TRANSFORM and spec.training
+    if is_exposed and ops.torch_choice(spec, masked=spec.mask is not None) == "cudnn":
+        # Neither of the known faults of its backward can be worked round under a transform.
+        fused = None if spec.mask else _first_fused(platform, spec)
+        return fused or replace(sdpa_math.kernel(), detail="math")
     if spec.opaque:
         kernel = sdpa_math.kernel() if spec.reshaped else _PUBLIC
         return replace(kernel, detail=f"its own choice, for {spec.opaque}", wide_bias=True)

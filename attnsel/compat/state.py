@@ -156,6 +156,14 @@ def isolated() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def compiler_inside_op() -> Iterator[None]:
+    """Give torch.compile back the dispatch keys that torch switches off inside a custom op."""
+    included = required("_C._dispatch_tls_local_include_set")()
+    with required("_C._ForceDispatchKeyGuard")(included, included - included), without_autocast():
+        yield
+
+
+@contextlib.contextmanager
 def autograd_inside_op() -> Iterator[None]:
     """Record a graph even inside a custom op, where torch has switched autograd off."""
     excluded = required("_C._dispatch_tls_local_exclude_set")()

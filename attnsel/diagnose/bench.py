@@ -35,7 +35,7 @@ SHAPES = {
     "wan-720p": Shape(1, 40, 75600, 128, 75600),
 }
 _GPU_DEFAULTS, _CPU_DEFAULTS = ("sdxl", "flux", "wan-480p"), ("1x4x512x64",)
-_ONLY_WHEN_NAMED = ("math", "fp32")  # many times slower, and math needs Sq x Sk memory
+_ONLY_WHEN_NAMED = ("math", "fp32", "flex")  # many times slower, or slow to compile
 _BASELINES = ("cudnn", "sdpa")
 
 

@@ -31,7 +31,7 @@ def _target(platform: Facts | None) -> Target | None:
 
 def _need(platform: Facts | None) -> needs.Need | None:
     here = _target(platform)
-    return here and needs.most_needed(here, installed_version)
+    return needs.most_needed(here, installed_version) if here else None
 
 
 def install_problems(platform: Facts) -> list[str]:

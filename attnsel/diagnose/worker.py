@@ -45,16 +45,18 @@ def _self_test() -> dict[str, Any]:
 def _greeting(required: list[str]) -> dict[str, Any]:
     from attnsel.adapters import probe, registry
 
-    greeting: dict[str, Any] = {
+    try:
+        named = registry.parse_names(required, " in --require") if required else ()
+    except UsageError as error:
+        return {"usage": str(error)}
+    names = dict.fromkeys([*(backend.name for backend in registry.all_backends()), *named])
+    return {
         "platform": dataclasses.asdict(probe.hardware()),
-        "names": [backend.name for backend in registry.all_backends()],
+        "names": [name for name in names if name not in registry.AUTOMATIC],
+        "required": named,
         "problems": _variable_problems(),
         "self_test": _self_test(),
     }
-    try:
-        return greeting | {"required": required and registry.parse_names(required, " in --require")}
-    except UsageError as error:
-        return {"usage": str(error)}
 
 
 def _device_is_usable() -> bool:
@@ -78,15 +80,15 @@ def main(done: list[str], required: list[str]) -> None:
         try:
             import torch  # noqa: F401
 
-            send(_greeting(required))
+            send(greeting := _greeting(required))
         except Exception as error:
             send({"error": one_line(error)})
             return
         from attnsel.adapters import registry
         from attnsel.diagnose.backend_states import examine
 
-        for backend in registry.all_backends():
-            if backend.name not in done:
+        for name in greeting.get("names", ()):
+            if name not in done:
                 os.write(2, NEXT_BACKEND)
-                state = examine(backend)
+                state = examine(registry.backend_named(name))
                 send(state | {"last": not _device_is_usable()})

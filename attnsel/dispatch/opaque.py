@@ -6,8 +6,10 @@ import functools
 
 from attnsel.adapters import sdpa
 from attnsel.core.errors import Rejection, unsupported
-from attnsel.core.spec import DTENSOR, FAKE, NESTED, CallSpec
+from attnsel.core.request import Request
+from attnsel.core.spec import DTENSOR, FAKE, NESTED, TRANSFORM, CallSpec
 from attnsel.dispatch.caller import Caller
+from attnsel.dispatch.context import Context
 from attnsel.dispatch.plan import Plan
 from attnsel.dispatch.policy import Policy
 from attnsel.dispatch.report import choice_of, family
@@ -20,8 +22,11 @@ _FIXES = {
 _RUN = functools.partial(without_interception, sdpa.run_untouched)
 
 
-def plan_for(policy: Policy, opaque: str, caller: Caller) -> Plan | None:
+def plan_for(policy: Policy, request: Request, caller: Caller, context: Context) -> Plan | None:
     """A plan that leaves the call to torch, or None if a named backend is to be tried."""
+    opaque = context.opaque
+    if opaque == TRANSFORM and context.training and request.query.is_cuda:
+        return None  # torch's choice may be cuDNN, whose gradients would be wrong
     if opaque in _FIXES and not policy.follows_switches:
         reason = f"the call has {opaque}."
         rejections = [Rejection(name, "layout", reason, _FIXES[opaque]) for name in policy.names]

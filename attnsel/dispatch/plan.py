@@ -75,13 +75,15 @@ def _needs_reading(policy: Policy, spec: CallSpec, failed: set[str]) -> bool:
         return False
     if spec.mask.kind not in _PROMISES.get(policy.mask, (spec.mask.kind,)):
         return True
+    subjects: set[str] = set()
     for option in _options(policy, None, spec):
         if option.skipped and all(each.subject == "mask" for each in option.skipped):
             return True
+        subjects |= {each.subject for each in option.skipped}
         for first in (each for each in option.candidates if each.backend.name not in failed):
             has_own_way = first.backend.key_mask or first.backend.fingerprint
             return not has_own_way and is_large(spec, first.kernel)
-    return False
+    return "mask" in subjects  # a refusal must not blame a mask that is only padding
 
 
 def _require_promise(policy: Policy, spec: CallSpec, caller: Caller) -> None:

@@ -46,7 +46,7 @@ def attend(
 
 def run(request: Request, caller: Caller, policy: Policy, context: Context) -> Result:
     shape = None
-    if context.opaque and (plan := opaque.plan_for(policy, context.opaque, caller)):
+    if context.opaque and (plan := opaque.plan_for(policy, request, caller, context)):
         return _execute(plan, request, caller, context)
     query, key = request.query.shape, request.key.shape
     if (

@@ -14,6 +14,7 @@ from attnsel.kernels.numerics import (
     MAX_LOG2_SUM,
     STEEPEST_SLOPE,
     STRIDE_UNIT,
+    TRITON,
     bound,
     rough_log2,
     to_half,
@@ -33,19 +34,23 @@ class Tiling(NamedTuple):
     channels: int = 64
     """Of each P.V product. Narrow ones need fewer registers."""
     halves: bool = False
-    """Q.K is two products of half a tile each."""
-    registers: int = 255
+    """Q.K is two products of half a tile each, which have no more columns than rows."""
 
 
 def tiling(has_wgmma: bool, dim: int, values: ValueFormat) -> Tiling:
     """Fixed for each kind of GPU and padded head dim, so that no length ever retunes."""
+    # With 128 keys to a tile, a sink rounds too many of a small head's INT8 weights to zero.
+    few_keys = dim == 256 or (dim == 64 and values == "int8")
     if has_wgmma:
-        return Tiling(64, 64 if dim == 256 else 128, 4, 2)
+        return Tiling(64, 64 if few_keys else 128, 4, 2)
     if dim == 256:
         return Tiling(128, 64, 8, 2)
-    if values == "float16":
+    if few_keys or values == "float16":
         return Tiling(128, 64, 8 if dim == 128 else 4, 3)
-    return Tiling(128, 128, 8, 3)
+    if TRITON < (3, 4):  # it needs twice the instructions for halves
+        return Tiling(128, 128, 8, 3)
+    # Two such blocks fit a GeForce multiprocessor. One multiplies while the other is in softmax.
+    return Tiling(64, 128, 4, 2, channels=32, halves=True)
 
 
 @triton.jit
@@ -90,8 +95,8 @@ def _add_values(
     else:
         value = tl.trans(tl.load(V + channels[:, None] * N + places[None, :]))
     if V.dtype.element_ty == tl.int8:
-        part = _biased_dot(weights, value).to(tl.float32, bitcast=True)
-        acc = tl.fma(acc, rescale, part + tl.load(VOffsets + tile * D + channels)[None, :])
+        start = tl.load(VOffsets + tile * D + channels)[None, :] + tl.zeros(acc.shape, tl.int32)
+        acc = tl.fma(acc, rescale, tl.dot(weights, value, start, out_dtype=tl.int32).to(tl.float32))
     elif FP16_ACCUMULATION:
         acc = tl.fma(acc, rescale, tl.dot(weights, value, out_dtype=tl.float16).to(tl.float32))
     elif V.dtype.element_ty == tl.float16:
@@ -149,7 +154,7 @@ def _attend_tiles(
         row_sum = tl.fma(row_sum, rescale, tile_sum)
         added = ()
         for part in tl.static_range(len(accs)):
-            added += (
+            added += (  # type: ignore[assignment]
                 _add_values(
                     accs[part], rescale[:, None], weights, V, VOffsets, tile,
                     part, D, FP16_ACCUMULATION,
@@ -247,7 +252,7 @@ def _fwd_kernel(
     # Triton deals the rows out to the warps only if a product has no more columns than rows.
     accs = ()
     for _ in tl.static_range(D // CHANNELS):
-        accs += (tl.zeros([ROWS, CHANNELS], tl.float32),)
+        accs += (tl.zeros([ROWS, CHANNELS], tl.float32),)  # type: ignore[assignment]
     zeros = tl.zeros([ROWS], tl.float32)
     state = _attend_tiles(
         (accs, zeros, zeros - float("inf")), query, query_scale, K, KScale, V, VOffsets,
@@ -283,5 +288,4 @@ def attend(
         fuse=False,  # a tile's best score must round the same way at each use
         num_warps=shape.warps,
         num_stages=shape.stages,
-        maxnreg=shape.registers,
     )  # fmt: skip

@@ -13,7 +13,7 @@ from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.quantise_kernel import quantise_keys_and_values
 from attnsel.kernels.scheme import Scheme
 
-_PROGRAMS = 1056  # about this many share the second pass, and each loops over its share of tiles
+_PROGRAMS = 528  # about this many share the second pass, and each loops over its share of tiles
 _DTYPES = {"float16": torch.float16, "e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 
 
@@ -30,7 +30,7 @@ class Operands(NamedTuple):
     kv_heads: int
     key_length: int
     tiles: int
-    value_offsets: torch.Tensor | None  # [B * Hkv * tiles, D], to add to each tile's INT8 P.V
+    value_offsets: torch.Tensor | None  # int32 [B * Hkv * tiles, D], to add to each tile's INT8 P.V
     types: Hashable  # for `launch`
 
 
@@ -74,7 +74,14 @@ def quantise(
     strides = (*wide_strides(key), *wide_strides(value))
     sources = (order, counts, key, value, kv_heads, key_length, *strides, partials)
     grid = (batch_heads * dim // CHANNELS.value, CHUNKS.value + (keep is not None))
-    launch(channel_statistics, grid, types, (keep, keep_batch, stride, *sources), (head_dim, dim))
+    launch(
+        channel_statistics,
+        grid,
+        types,
+        (keep, keep_batch, stride, *sources),
+        (head_dim, dim),
+        num_warps=2,
+    )
 
     all_tiles = batch_heads * tiles
     key_int8 = empty((all_tiles * tile_keys, dim), dtype=torch.int8)
@@ -82,7 +89,7 @@ def quantise(
     narrow_value = empty(shape, dtype=_DTYPES[formats.values])
     key_scale = empty(all_tiles, dtype=torch.float32)
     affine = empty((batch_heads, 2, dim), dtype=torch.float32)
-    offsets = empty((all_tiles, dim), dtype=torch.float32) if formats.values == "int8" else None
+    offsets = empty((all_tiles, dim), dtype=torch.int32) if formats.values == "int8" else None
     tensors = (key_int8, key_scale, narrow_value, affine)
     launch(
         quantise_keys_and_values,

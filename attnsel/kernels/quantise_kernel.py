@@ -5,7 +5,6 @@ import triton.language as tl
 
 from attnsel.kernels.channel_statistics import CHUNKS, KV_SIZES
 from attnsel.kernels.numerics import (
-    FLOAT_BIAS,
     STRIDE_UNIT,
     bound,
     to_e4m3_words,
@@ -133,8 +132,8 @@ def _quantise_values(
             d = _scaled_rows(source, Order, places + 9, affine, HEAD_DIM)
             if Out.dtype.element_ty == tl.int8:
                 words, sums = to_int8_words(a, b, c, d)
-                # The kernel multiplies by P - 128, and its sums start from FLOAT_BIAS.
-                tl.store(Offsets + tile * D + channels, 128.0 * tl.sum(sums, 0) - FLOAT_BIAS)
+                # The kernel multiplies by P - 128, so its sums start from these.
+                tl.store(Offsets + tile * D + channels, 128 * tl.sum(sums, 0))
             else:
                 words = to_e4m3_words(a, b, c, d)
             Words = Tile.to(tl.pointer_type(tl.uint32))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from attnsel.advice.messages import one_line
 from attnsel.kernels import portable
 from attnsel.kernels.numerics import TRITON
 from attnsel.kernels.quantise import Operands, quantise
@@ -128,14 +129,6 @@ def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
     return float((actual.cpu() - expected).norm() / expected.norm())
 
 
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    last_line = str(error).strip().rpartition("\n")[2]
-    brief = last_line if len(last_line) <= 300 else f"{last_line[:200]}...{last_line[-100:]}"
-    return f"{type(error).__name__}: {brief}"
-
-
 @functools.cache
 def verified_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, ...]]:
     """The fastest variant that compiles and is right on this device, and why not the others."""
@@ -149,7 +142,7 @@ def verified_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, 
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
-            failures.append(f"the {variant.name} failed with {_root_cause(failure)}")
+            failures.append(f"the {variant.name} failed with {one_line(failure)}")
             continue
         if error < _TOLERANCE:
             return variant, tuple(failures)

@@ -103,7 +103,7 @@ def _subclass(base: Any) -> Any:
         _BASE: base,
         _TARGETS: {},
     }
-    return _metaclass(type(base))(base.__name__, (base,), namespace)
+    return _metaclass(type(base))(base.__name__, (base,), namespace)  # type: ignore[arg-type]
 
 
 def _own_class(module: nn.Module) -> Any:
@@ -126,7 +126,7 @@ def routed_class(module: nn.Module, methods: Iterable[str]) -> Any:
     """The class to give the module. No instance changes yet."""
     own = _own_class(module)
     ours = next((each for each in own.__mro__ if _BASE in vars(each)), None)
-    routed = ours or _subclass(own)  # type: ignore[arg-type]
+    routed = ours or _subclass(own)
     for name in methods:
         if name not in getattr(routed, _TARGETS) and hasattr(getattr(routed, _BASE), name):
             _add_method(routed, name)

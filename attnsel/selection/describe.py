@@ -31,7 +31,8 @@ def _describe_mask(request: Request, opaque: str, reentrant: bool) -> MaskSpec:
         and not state.is_capturing(tensor.device)
         and not (request.return_lse and tensor.is_floating_point())  # its offset would be lost
     )
-    return MaskSpec(mask.kind, tensor.shape, tensor.dtype, mask.empty_rows, gradient, readable)
+    kind = "dense" if request.is_causal else mask.kind  # the two are merged into one mask
+    return MaskSpec(kind, tensor.shape, tensor.dtype, mask.empty_rows, gradient, readable)
 
 
 def describe(
