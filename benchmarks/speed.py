@@ -48,14 +48,15 @@ def _sustained_milliseconds(calls: Mapping[str, Callable[[], object]]) -> dict[s
     return {label: statistics.median(each) for label, each in times.items()}
 
 
-def measure(name: str, sustained: bool) -> dict[str, Any]:
+def measure(name: str, sustained: bool, only: list[str]) -> dict[str, Any]:
     shape, device = parse_shape(name), torch.device("cuda")
     tensors = accuracy.gaussian_inputs(shape, torch.bfloat16, device)
     functions = peers.candidates() | {"flash": peers.without_cudnn}
     functions |= {name: functools.partial(attnsel.attention, backend=name) for name in AUTOMATIC}
+    functions = {label: functions[label] for label in only or functions}
     calls = {label: functools.partial(function, *tensors) for label, function in functions.items()}
     errors = {label: accuracy.relative_error(call(), tensors) for label, call in calls.items()}
-    for label in peers.OURS:
+    for label in functions.keys() & peers.OURS:
         for place, mask in _paddings(shape.batch, shape.keys).items():
             calls[f"{label} {place}"] = functools.partial(functions[label], *tensors, mask)
     rounds = 16 if shape.queries < 8192 else 10
@@ -91,9 +92,10 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", default=list(SHAPES))
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--sustained", action="store_true", help="1,100 calls a turn, not 30 ms")
+    parser.add_argument("--only", nargs="+", default=[], metavar="KERNEL")
     options = parser.parse_args()
     with torch.inference_mode():
-        results = [measure(name, options.sustained) for name in options.shapes]
+        results = [measure(name, options.sustained, options.only) for name in options.shapes]
     print(peers.versions(), render(results), sep="\n")
     if options.json:
         options.json.write_text(json.dumps({**peers.versions(), "results": results}, indent=1))

@@ -19,9 +19,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import attnsel
+from attnsel.adapters import int8
 from attnsel.autotune import cache, ranking
+from attnsel.core.backend import Kernel
 from attnsel.core.cache import clear_caches
+from attnsel.core.spec import CallSpec
 from attnsel.dispatch.plan import plans
+from attnsel.selection.candidates import Candidate
 
 
 def qkv(**sizes):
@@ -404,3 +408,20 @@ def test_a_pinned_kernel_that_this_device_lacks_stops_nothing(kernel):
     with sdpa_kernel(kernel):
         output = layer(*tensors)
     assert error(output, math_attention(*tensors)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("capability", "timed"),
+    [((9, 0), ["int8_fp8"]), ((8, 9), ["int8_fp8", "int8_full"]), ((8, 6), ["int8_full"])],
+)
+def test_fast_loads_only_the_int8_kernels_that_can_win(capability, timed, monkeypatch):
+    def candidates_of(backend, spec):
+        runs = backend is not int8.FP8_BACKEND or capability >= (8, 9)
+        return [Candidate(backend, Kernel(print, ""))] * runs, []
+
+    machine = attnsel.Platform(accelerator="cuda", gpus=[attnsel.Gpu("GPU", capability)])
+    ours = [int8.BACKEND, int8.FP8_BACKEND, int8.FULL_BACKEND]
+    monkeypatch.setattr(ranking, "hardware_of", lambda device: machine)
+    monkeypatch.setattr(ranking, "competitors", lambda spec, lossy: ours)
+    monkeypatch.setattr(ranking, "candidates_of", candidates_of)
+    assert [each.name for each in ranking._competing(CallSpec(), True)[0]] == timed
