@@ -101,7 +101,9 @@ def _limits(named: _SageKernel | None, platform: Platform, spec: CallSpec) -> Li
         min_capability=max(oldest, named.oldest) if named else oldest,
         max_capability=named.newest if named else None,
         dtypes=("float16",) if takes_turing and capability(platform) == (7, 5) else HALF,
-        max_head_dim=256 if release >= 5 else 128,
+        max_head_dim=256
+        if release >= 5 and (named or _usual_kernel(platform)) != _FP8_SM90
+        else 128,
         dense_mask=False,
         dropout=False,
     )
