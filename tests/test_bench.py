@@ -1,12 +1,12 @@
 """`attnsel bench`."""
 
-import importlib.metadata
 import json
 
 import pytest
 import torch.nn.functional as F
 
 import attnsel
+from attnsel import cli
 from attnsel.cli import main
 from attnsel.diagnose import bench_text
 from attnsel.diagnose.bench import parse_shape
@@ -74,7 +74,8 @@ def test_markdown_is_one_table_in_which_text_stays_text(capsys):
     assert lines[-1].startswith("Verdict: ")
 
 
-def test_version(capsys):
+def test_version(capsys, monkeypatch):
+    monkeypatch.setattr(cli, "installed_version", {"attnsel": "1.2.3"}.get)
     with pytest.raises(SystemExit):
         main(["--version"])
-    assert capsys.readouterr().out == f"attnsel {importlib.metadata.version('attnsel')}\n"
+    assert capsys.readouterr().out == "attnsel 1.2.3\n"

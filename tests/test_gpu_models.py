@@ -1,6 +1,7 @@
 """What only shows on a GPU: CUDA's autocast, backward on another thread, and CUDA graphs."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -125,5 +126,5 @@ def test_no_built_in_candidate_fails_its_trial(training, masked):
     report = attnsel.report(layer)
     print(report)
     assert "Measured 2x24x2100x128" in str(report)
-    assert "int8 " not in str(report), "it cannot win, and is slow to compile"
+    assert not re.search(r"\bint8 \d", str(report)), "it cannot win, and is slow to compile"
     assert not [each for each in report.skipped if each.subject == "trial"]

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import attnsel
 from attnsel import Gpu, Platform
 from attnsel.adapters import known_faults, registry, sdpa_math
+from attnsel.compat import ops
 from attnsel.core.spec import CallSpec
 from attnsel.selection import pipeline
 from attnsel.transforms import size_workarounds
@@ -270,3 +271,22 @@ print(*next(iter(loader)).shape)
 """
     result = run_python("-c", program)
     assert result.stdout.strip() == "1 2 8 8", result.stderr
+
+
+@pytest.mark.parametrize("mask", [None, "bool", "float"])
+def test_sdpa_keeps_a_transforms_gradients_from_cudnn(mask, monkeypatch):
+    def as_on_hopper(query, key, value, mask, *_, **__):
+        learned = mask is not None and mask.requires_grad
+        return (SDPBackend.EFFICIENT_ATTENTION if learned else SDPBackend.CUDNN_ATTENTION).value
+
+    def never(*_, **__):
+        raise AssertionError("torch would have chosen cuDNN")
+
+    tensors = [x.requires_grad_() for x in random_qkv(dtype=torch.float32, device="cpu")]
+    masks = {"bool": torch.rand(2, 1, 1, 77) < 0.8, "float": torch.randn(2, 1, 1, 77)}
+    tensors += [masks[mask]] if mask else []
+    expected = math_attention(*tensors)
+    monkeypatch.setattr(ops, "_choose", as_on_hopper)
+    monkeypatch.setattr(ops, "SDPA", never)
+    mapped = torch.vmap(lambda *x: attnsel.attention(*x, backend="int8,sdpa"))
+    assert error(mapped(*(x[None] for x in tensors))[0], expected) < 1e-5

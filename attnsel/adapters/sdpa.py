@@ -76,10 +76,17 @@ def _load_own_choice(platform: Platform, spec: CallSpec) -> Kernel:
     return _first_fused(platform, spec) or sdpa_math.in_chunks(math)
 
 
+def _is_exposed_to_cudnn(spec: CallSpec) -> bool:
+    """Under a transform, torch's SDPA would run cuDNN's backward with none of our workarounds."""
+    if spec.opaque != TRANSFORM or not spec.training:
+        return False
+    # vmap hides a mask's gradient from torch too.
+    as_torch_sees_it = spec._replace(mask=spec.mask and spec.mask._replace(gradient=False))
+    return ops.torch_choice(as_torch_sees_it, masked=spec.mask is not None) == "cudnn"
+
+
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
-    is_exposed = spec.opaque == TRANSFORM and spec.training
-    if is_exposed and ops.torch_choice(spec, masked=spec.mask is not None) == "cudnn":
-        # Neither of the known faults of its backward can be worked round under a transform.
+    if _is_exposed_to_cudnn(spec):
         fused = None if spec.mask else _first_fused(platform, spec)
         return fused or replace(sdpa_math.kernel(), detail="math")
     if spec.opaque:

@@ -159,7 +159,12 @@ def isolated() -> Iterator[None]:
 def compiler_inside_op() -> Iterator[None]:
     """Give torch.compile back the dispatch keys that torch switches off inside a custom op."""
     included = required("_C._dispatch_tls_local_include_set")()
-    with required("_C._ForceDispatchKeyGuard")(included, included - included), without_autocast():
+    with (
+        required("_C._ForceDispatchKeyGuard")(included, included - included),
+        without_autocast(),
+        # A backward that reuses its saved tensors' memory could not run under retain_graph=True.
+        required("_functorch.config.patch")(donated_buffer=False),
+    ):
         yield
 
 

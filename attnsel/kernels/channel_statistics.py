@@ -88,7 +88,8 @@ def channel_statistics(
         lowest = tl.where(kept, tl.minimum(lowest, value), lowest)
         highest = tl.where(kept, tl.maximum(highest, value), highest)
     share = 1.0 / length.to(tl.float32)  # so that the sum cannot overflow
-    for start in tl.range(first, bound(tl.cdiv(length, sample_stride)), CHUNKS * ROWS):
+    samples = bound(tl.cdiv(length, sample_stride))
+    for start in tl.range(first, samples, CHUNKS * ROWS, num_stages=4):
         rows = (start + tl.arange(0, ROWS)) * sample_stride
         key, kept = _load_block(K, k_row, Keep, rows, length, is_channel)
         total += tl.where(kept, key * share, 0.0)
