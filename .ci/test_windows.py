@@ -57,7 +57,7 @@ def run(*command, **variables):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=600,
+        timeout=240,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result
@@ -68,7 +68,7 @@ def embedded(tmp_path_factory):
     """A Python with a ._pth file, as in ComfyUI's portable build, in a folder with a space."""
     folder, home = tmp_path_factory.mktemp("portable") / "My Apps", Path(sys.base_prefix)
     folder.mkdir()
-    for file in (home / "python.exe", *home.glob("python3*.dll"), *home.glob("vcruntime*.dll")):
+    for file in (home / "python.exe", *home.glob("*.dll"), *home.glob("Library/bin/*.dll")):
         shutil.copy(file, folder)
     paths = [home / "Lib", home / "DLLs", sysconfig.get_path("purelib"), "import site"]
     name = "python{}{}._pth".format(*sys.version_info)

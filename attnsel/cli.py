@@ -62,7 +62,7 @@ def _require_torch() -> None:
         importlib.import_module("torch")
     except Exception as error:
         raise UsageError(
-            f"torch does not load: {one_line(error)}. Run `attnsel doctor`."
+            f"torch does not load: {one_line(error).rstrip('.')}. Run `attnsel doctor`."
         ) from error
 
 
