@@ -53,6 +53,7 @@ _NEEDS_TORCH = {
 def __getattr__(name: str) -> object:
     if name not in _NEEDS_TORCH:
         raise AttributeError(f"module 'attnsel' has no attribute {name!r}")
+    importlib.import_module("torch")  # under `attnsel run`, this imports the modules below itself
     value = globals()[name] = getattr(
         importlib.import_module(f"attnsel.{_NEEDS_TORCH[name]}"), name
     )

@@ -11,10 +11,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from attnsel.advice.messages import one_line
 from attnsel.advice.target import installed_version
 from attnsel.core.errors import AttnselError, UsageError
 from attnsel.diagnose import bench_text, doctor, doctor_text, wheels
+from attnsel.launch.program import Program
+from attnsel.launch.session import Session
+from attnsel.launch.torch_import import not_loading
 
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
@@ -61,25 +63,22 @@ def _require_torch() -> None:
     try:
         importlib.import_module("torch")
     except Exception as error:
-        raise UsageError(
-            f"torch does not load: {one_line(error).rstrip('.')}. Run `attnsel doctor`."
-        ) from error
+        raise not_loading(error) from error
 
 
 def _launch(options: argparse.Namespace) -> int:
     """The script's own exit code and errors pass through."""
-    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    words = options.program[1:] if options.program[:1] == ["--"] else options.program
     try:
-        if not program:
+        if not words:
             raise UsageError("Name a script, as in `attnsel run --backend auto train.py`.")
-        _require_torch()
-        from attnsel import launch
-
-        launch.prepare(options.backend, program[0], options.is_module)
+        program = Program(words[0], options.is_module, words[1:])
+        program.find()
+        Session(options.backend).open()
     except AttnselError as error:
         print(f"attnsel: {error}", file=sys.stderr)
         return 2
-    launch.run(program[0], options.is_module, program[1:])
+    program.run()
     return 0
 
 

@@ -14,8 +14,8 @@ import peers
 import torch
 
 import attnsel
-from attnsel.adapters.registry import AUTOMATIC
 from attnsel.autotune import timing
+from attnsel.core.names import AUTOMATIC
 from attnsel.core.text import table
 from attnsel.diagnose import accuracy
 from attnsel.diagnose.bench import SHAPES, parse_shape

@@ -16,6 +16,7 @@ from attnsel.adapters.known_faults import KNOWN_FAULTS
 from attnsel.advice import catalogue, installs, matching
 from attnsel.advice.target import OS_NAMES, Target
 from attnsel.core.backend import Backend
+from attnsel.core.names import ALIASES, STORED_NAMES
 from attnsel.core.platform import Gpu, Package, Platform, sm
 from attnsel.core.spec import HALF, CallSpec, dtype_name
 
@@ -130,7 +131,7 @@ def backends_page() -> str:
     aliases = (
         [f"`{each.name}`", ", ".join(f"`{alias}`" for alias in names)]
         for each in registry.BUILT_IN
-        if (names := (*each.aliases, *registry.STORED_NAMES.get(each.name, ())))
+        if (names := (*ALIASES[each.name], *STORED_NAMES.get(each.name, ())))
     )
     tables = {
         "| Name | What it is": _table(headings, map(_backend_row, registry.BUILT_IN)),

@@ -6,6 +6,7 @@ from support import ROOT
 
 import attnsel
 from attnsel.adapters import registry
+from attnsel.core.names import ALIASES, AUTOMATIC
 
 
 def test_torchs_private_names_are_used_in_one_folder():
@@ -20,6 +21,7 @@ def test_the_docs_cover_every_backend_alias_and_public_name():
     backends, api = (
         (ROOT / "docs" / page).read_text("utf-8") for page in ("backends.md", "api.md")
     )
-    names = [name for backend in registry.BUILT_IN for name in (backend.name, *backend.aliases)]
+    assert list(ALIASES) == [*AUTOMATIC, *(backend.name for backend in registry.BUILT_IN)]
+    names = [name for each in registry.BUILT_IN for name in (each.name, *ALIASES[each.name])]
     assert [name for name in names if f"`{name}`" not in backends] == []
     assert [name for name in attnsel.__all__ if not re.search(rf"\b{name}\b", api)] == []

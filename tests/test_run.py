@@ -1,6 +1,10 @@
 """`attnsel run`."""
 
+import py_compile
+import signal
 import socket
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -52,6 +56,25 @@ from custom_models import INPUT, Net
 Net()(INPUT)
 print(__name__, sys.argv[1:], os.environ.get("RANK"))
 """
+
+WHAT_PYTHON_SETS = """
+import atexit, pickle, sys
+class State: pass
+def show():
+    main = vars(sys.modules["__main__"])
+    print(main is globals(), main.get("__file__"), __package__, type(__loader__).__name__)
+    print(sorted(main), sys.argv, sys.path[0], bool(pickle.dumps(State())), "torch" in sys.modules)
+show()
+atexit.register(show)
+if "fail" in sys.argv:
+    raise KeyError("the script's own")
+"""
+RESTARTS = """
+import os, sys
+if "again" not in sys.argv:
+    os.{restart}
+"""
+only_posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no exec or SIGTERM")
 
 
 def script(folder, text):
@@ -125,3 +148,99 @@ def test_under_a_launcher(launcher, tmp_path):
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.count("['--lr', '1']") == processes
     assert result.stderr.count("Net.blocks.*.attn (2)  math") == processes
+
+
+@pytest.mark.parametrize(
+    "program",
+    [["train.py"], ["train.py", "fail"], ["-m", "train"], ["app"], ["app.zip"], ["train.pyc"]],
+    ids=" ".join,
+)
+def test_a_program_sees_what_python_shows_it(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    py_compile.compile(script(tmp_path, WHAT_PYTHON_SETS), "train.pyc")
+    Path("app").mkdir()
+    Path("app/__main__.py").write_text(WHAT_PYTHON_SETS)
+    with zipfile.ZipFile("app.zip", "w") as archive:
+        archive.writestr("__main__.py", WHAT_PYTHON_SETS)
+    actual, expected = run(*program), run_python(*program)
+    assert expected.stdout.count("True False") == 2
+    assert (actual.returncode, actual.stdout) == (expected.returncode, expected.stdout)
+    assert actual.stderr.partition("\nattnsel report")[0] == expected.stderr
+
+
+def test_routing_starts_when_the_script_imports_torch(tmp_path):
+    text = "import os, sys\nos.environ['ATTNSEL_BACKEND'] = 'fp32'\nprint('first', file=sys.stderr)"
+    result = run(script(tmp_path, f"{text}\nfrom attnsel import report{SMALL}"))
+    assert result.stderr.startswith("first")
+    assert result.stderr.count("attnsel: routing attention to fp32.") == 1
+    assert "Net.blocks.*.attn (2)  fp32" in result.stderr
+
+
+def test_a_torch_that_does_not_load_is_named(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('no DLL')")
+    result = run(script(tmp_path, "import torch"))
+    assert result.returncode == 2
+    assert "torch does not load: OSError: no DLL. Run `attnsel doctor`." in result.stderr
+
+
+@only_posix
+@pytest.mark.parametrize(
+    ("restart", "is_routed"),
+    [
+        ("execv(sys.executable, [sys.executable, '-X', 'utf8', *sys.argv, 'again'])", True),
+        ("execle(sys.executable, sys.executable, '-m', 'train', 'again', os.environ)", True),
+        ("execv(sys.executable, [*sys.orig_argv, 'again'])", True),
+        ("execv(sys.executable, [sys.executable, '-c', 'import train', 'again'])", False),
+        ("execvp('env', ['env', sys.executable, *sys.argv, 'again'])", False),
+    ],
+)
+def test_a_restart_keeps_routing_or_says_that_it_does_not(restart, is_routed, tmp_path):
+    path = script(tmp_path, RESTARTS.format(restart=restart) + SMALL)
+    result = run("--backend", "math", path, paths=[tmp_path])
+    assert "['again']" in result.stdout, result.stderr
+    assert result.stderr.count("Net.blocks.*.attn (2)  math") == is_routed
+    assert result.stderr.count("whose attention is not routed") == (not is_routed)
+
+
+@only_posix
+def test_sigterm_gets_the_report_and_still_ends_the_process(tmp_path):
+    text = SMALL + "import signal\nos.kill(os.getpid(), signal.SIGTERM)\nprint('alive')"
+    result = run("--backend", "math", script(tmp_path, text))
+    assert (result.returncode, "alive" in result.stdout) == (-signal.SIGTERM, False)
+    assert result.stderr.count("Net.blocks.*.attn (2)  math") == 1
+
+
+@only_posix
+def test_sigterm_is_left_to_a_script_that_handles_it_and_to_its_children(tmp_path):
+    text = """
+import os, signal
+if not os.fork():
+    os._exit(signal.getsignal(signal.SIGTERM) != signal.SIG_DFL)
+earlier = signal.signal(signal.SIGTERM, lambda *args: (earlier(*args), print("saved")))
+signal.raise_signal(signal.SIGTERM)
+print(os.wait()[1])
+"""
+    result = run(script(tmp_path, text))
+    assert (result.returncode, result.stdout.split()) == (0, ["saved", "0"])
+
+
+def test_fixes_are_spelled_for_the_command_line(tmp_path):
+    text = """
+import os, torch, torch.nn.functional as F
+x, big = torch.ones(1, 1, 4, 8), torch.full((1, 1, 4, 8), 1e30)
+def show(*arguments):
+    try:
+        F.scaled_dot_product_attention(*arguments)
+    except Exception as error:
+        print(error)
+show(x, x, x, torch.rand(4, 4))
+show(big, big, big)
+os.environ["ATTNSEL_BACKEND"] = "plain"
+show(x, x, x, torch.rand(4, 4))
+"""
+    launcher = WITH_X2.replace("(2))", "(2), limits=attnsel.Limits(dense_mask=False))")
+    arguments = ("-c", launcher, "run", "--backend", "x2", script(tmp_path, text))
+    errors = run_python(*arguments, paths=[TESTS], ATTNSEL_ON_NONFINITE="raise").stdout
+    assert "Give masked calls a fallback, --backend x2,sdpa.\n" in errors
+    assert 'Set ATTNSEL_ON_NONFINITE=retry, or ATTNSEL_RULES="(outside any module)=fp32".' in errors
+    assert "Give masked calls a fallback, ATTNSEL_BACKEND=x2,sdpa.\n" in errors

@@ -85,7 +85,6 @@ BACKEND = Backend(
     "cuDNN",
     _limits,
     load,
-    aliases=("_native_cudnn", "sdpa_cudnn", "cudnn_attention"),
     other_reasons=_other_reasons,
     switch="cudnn",
 )

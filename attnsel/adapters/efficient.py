@@ -62,6 +62,5 @@ BACKEND = Backend(
     "PyTorch memory-efficient",
     limits,
     load,
-    aliases=("_native_efficient", "sdpa_efficient", "efficient_attention", "mem_efficient"),
     switch="efficient",
 )

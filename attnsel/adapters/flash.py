@@ -72,7 +72,6 @@ BACKEND = Backend(
     "FlashAttention 2",
     sdpa_flash.limits,
     _load,
-    aliases=("flash_attn", "flash2", "fa2", "flash_attention", "flash_attention_2", "flash_varlen"),
     requirements=(_PACKAGE,),
     other_reasons=_other_reasons,
     switch="flash",

@@ -60,7 +60,6 @@ BACKEND = Backend(
     "FlashAttention 3",
     lambda platform, spec: _LIMITS,
     lambda platform, spec: load_from("flash3", _PACKAGE, platform, spec),
-    aliases=("fa3", "flash_attn_3", "flash_attention_3", "_flash_varlen_3"),
     requirements=(_PACKAGE,),
     traceable=False,
 )

@@ -36,7 +36,6 @@ BACKEND = Backend(
     "FlashAttention 4",
     _limits,
     lambda platform, spec: load_from("flash4", _PACKAGE, platform, spec),
-    aliases=("fa4", "flash_attn_4", "flash_attention_4"),
     requirements=(_PACKAGE,),
     traceable=False,
 )

@@ -29,7 +29,6 @@ BACKEND = Backend(
     "PyTorch FlexAttention",
     lambda platform, spec: _LIMITS,
     _load,
-    aliases=("flex_attention",),
     requirements=(Requirement("triton", "triton", "jit"),),
     traceable=False,
     competes="never",  # compiling it takes longer than timing all the others

@@ -23,7 +23,6 @@ BACKEND = Backend(
     "Float32",
     lambda platform, spec: Limits(),
     _load,
-    aliases=("float32",),
     composite=True,
     competes="never",
 )

@@ -45,7 +45,6 @@ BACKEND = Backend(
     lambda platform, spec: _LIMITS,
     _load,
     exact=False,
-    aliases=("comfy_kitchen", "comfy_kitchen_int8"),
     requirements=(_PACKAGE,),
     traceable=False,
 )

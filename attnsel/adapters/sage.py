@@ -154,14 +154,13 @@ def _load(named: _SageKernel | None, platform: Platform, spec: CallSpec) -> Kern
     )
 
 
-def _backend(name: str, label: str, named: _SageKernel | None, *aliases: str) -> Backend:
+def _backend(name: str, label: str, named: _SageKernel | None) -> Backend:
     return Backend(
         name,
         label,
         functools.partial(_limits, named),
         functools.partial(_load, named),
         exact=False,
-        aliases=aliases,
         requirements=(_PACKAGE,),
         other_reasons=functools.partial(_other_reasons, named),
         traceable=False,
@@ -169,14 +168,8 @@ def _backend(name: str, label: str, named: _SageKernel | None, *aliases: str) ->
     )
 
 
-BACKEND = _backend("sage", "SageAttention", None, "sageattn", "sage_attention", "sage_varlen")
+BACKEND = _backend("sage", "SageAttention", None)
 NAMED_KERNELS = tuple(
-    _backend(
-        f"sage_{each.suffix}",
-        f"Sage 2 with P.V in {each.label}",
-        each,
-        f"_sage_qk_int8_pv_{each.suffix}",
-        f"sageattn_qk_int8_pv_{each.suffix}",
-    )
+    _backend(f"sage_{each.suffix}", f"Sage 2 with P.V in {each.label}", each)
     for each in (_TRITON, _FP16, _FP8, _FP8_SM90)
 )

@@ -45,7 +45,6 @@ BACKEND = Backend(
     lambda platform, spec: _LIMITS,
     _load,
     exact=False,
-    aliases=("sageattn3", "sage_attention_3", "sageattn3_blackwell", "sage_blackwell_hub"),
     requirements=(_PACKAGE,),
     traceable=False,
     competes="never",  # its error is several times that of the 8-bit kernels

@@ -103,7 +103,6 @@ BACKEND = Backend(
     "PyTorch SDPA",
     lambda platform, spec: Limits(),
     _load,
-    aliases=("native", "torch", "pytorch", "sdp"),
     composite=True,
     competes="off NVIDIA GPUs",  # on those, its kernels compete one by one
 )

@@ -112,7 +112,6 @@ BACKEND = Backend(
     "PyTorch FlashAttention",
     limits,
     load,
-    aliases=("_native_flash",),
     other_reasons=_other_reasons,
     switch="flash",
 )

@@ -61,7 +61,6 @@ BACKEND = Backend(
     "PyTorch math",
     lambda platform, spec: Limits(),
     lambda platform, spec: kernel(),
-    aliases=("_native_math", "sdpa_math"),
     composite=True,
     competes="never",
 )

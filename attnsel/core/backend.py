@@ -99,7 +99,6 @@ class Backend:
     load: Callable[[Platform, CallSpec], Kernel]
     """Called only for a call within the limits. Whatever it raises becomes a rejection."""
     exact: bool = True
-    aliases: tuple[str, ...] = ()
     requirements: tuple[Requirement, ...] = ()
     other_reasons: Callable[[Platform, CallSpec], Iterable[Reason]] | None = None
     """Replaces the check that every requirement works."""

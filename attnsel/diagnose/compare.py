@@ -15,6 +15,7 @@ from attnsel.advice.messages import one_line
 from attnsel.autotune import timing, verify
 from attnsel.compat import state
 from attnsel.core.errors import UnsupportedError, UsageError
+from attnsel.core.names import AUTOMATIC
 from attnsel.core.request import Request
 from attnsel.diagnose.comparison import Comparison, LayerResult
 from attnsel.dispatch import run
@@ -133,7 +134,7 @@ def compare(model: object, backends: BackendChoice | None = None) -> Iterator[Co
         names = [each.name for each in all_backends() if each.available]
     else:
         names = list(registry.parse_names(backends))
-        if set(names) & set(registry.AUTOMATIC):
+        if set(names) & set(AUTOMATIC):
             raise UsageError("compare takes the names of backends, not auto or fast.")
     comparison = Comparison([name for name in names if not registry.backend_named(name).exact])
     with observing(model, _Observer(comparison, names)):

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from torch import nn
 
 from attnsel.core.request import Request
+from attnsel.core.respelling import PYTHON, Respelling
 from attnsel.dispatch.report import Record
 
 
 class Caller:
     is_routed_from_the_start = True
     """If not, a recompute may come whose forward ran before the backend was set."""
+    respelling: Respelling = PYTHON
+    """For where the user chose the backend."""
 
     def __init__(self, name: str = "this call", module: nn.Module | None = None) -> None:
         self.name = name

@@ -9,6 +9,7 @@ import torch
 from attnsel.compat import state
 from attnsel.core.errors import NonFiniteError, UsageError
 from attnsel.core.request import Request, Result, Run
+from attnsel.core.respelling import respelled
 from attnsel.core.spec import FAKE, dtype_name
 from attnsel.dispatch.caller import Caller
 from attnsel.dispatch.context import Context
@@ -48,8 +49,9 @@ def _described(name: str, tensor: torch.Tensor) -> tuple[str, bool]:
 
 
 def _error(
-    what: str, layer: str, request: Request, gradient: torch.Tensor | None
+    what: str, caller: Caller, request: Request, gradient: torch.Tensor | None
 ) -> NonFiniteError:
+    layer = caller.name
     names = ("query", "key", "value", "attn_mask", "gradient")
     found = [
         _described(name, tensor)
@@ -62,6 +64,7 @@ def _error(
     if any(bad for _, bad in found):
         verdict = "Its inputs were already non-finite:"
         fix = "The fault lies before this call, so no attention backend can mend it."
+    fix = respelled(fix, caller.respelling)
     return NonFiniteError("\n".join([f"{what} {verdict}", *(x for x, _ in found), fix]), layer)
 
 
@@ -83,7 +86,7 @@ def run_guarded(
         if context.opaque == FAKE or is_finite(result.out):
             return result
         if policy.on_nonfinite == "raise":
-            raise _error(f"{layer} gave NaN or infinity on {backend}.", layer, request, None)
+            raise _error(f"{layer} gave NaN or infinity on {backend}.", caller, request, None)
         del result
         result = retry(request)
         record.retries += 1
@@ -97,7 +100,7 @@ def run_guarded(
     def backward(request: Request, gradient: torch.Tensor, _: Gradients) -> Gradients:
         if policy.on_nonfinite == "raise" or request.dropout_p:  # fp32 would drop other weights
             what = f"{layer} gave NaN or infinity in its backward on {backend}."
-            raise _error(what, layer, request, gradient)
+            raise _error(what, caller, request, gradient)
         gradients = gradients_through(retry, request, gradient)
         record.retries += 1
         record.failed_retries += not _are_finite(gradients)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from attnsel.adapters import registry
 from attnsel.adapters.probe import hardware_of
 from attnsel.autotune import ranking
 from attnsel.core.cache import BoundedCache
 from attnsel.core.errors import Rejection, UnsupportedError, unsupported
+from attnsel.core.names import AUTOMATIC
 from attnsel.core.request import Choice, Request, Run, Transform
+from attnsel.core.respelling import respelled
 from attnsel.core.spec import CallSpec, dtype_name
 from attnsel.dispatch.caller import Caller
 from attnsel.dispatch.policy import Policy, fixed_order
@@ -61,7 +62,7 @@ def _may_autotune(policy: Policy, spec: CallSpec) -> bool:
 def _options(policy: Policy, request: Request | None, spec: CallSpec) -> Iterator[ranking.Ranking]:
     """What each name offers, in order. Without a request, nothing is measured."""
     for name in policy.names:
-        if name in registry.AUTOMATIC and _may_autotune(policy, spec):
+        if name in AUTOMATIC and _may_autotune(policy, spec):
             if request is not None:
                 yield ranking.rank(request, spec, lossy=name == "fast")
             name = "sdpa"  # a backend that has not passed its checks is not fallen back on
@@ -109,6 +110,7 @@ def _refusal(rejections: list[Rejection], spec: CallSpec, caller: Caller) -> Uns
         replace(each, reason=each.reason + note) if weights and each.subject == "dtype" else each
         for each in rejections
     ]
+    rejections = [replace(each, fix=respelled(each.fix, caller.respelling)) for each in rejections]
     others = [name for name in alternatives(spec) if all(r.backend != name for r in rejections)]
     return unsupported(rejections, caller.name, others)
 

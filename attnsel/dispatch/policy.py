@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 from attnsel.adapters import int8, kitchen, registry, sdpa_flash
 from attnsel.core.backend import Backend
 from attnsel.core.errors import UsageError
+from attnsel.core.names import AUTOMATIC, VARIABLE, is_blank
 from attnsel.core.platform import Platform
 from attnsel.core.spec import CallSpec
 from attnsel.selection.candidates import is_switched_on
@@ -22,13 +23,12 @@ BackendChoice = str | enum.Enum | Sequence[str | enum.Enum]
 MaskPromise = bool | Literal["padding"] | None
 OnNonFinite = Literal["retry", "raise"] | None
 
-VARIABLE = "ATTNSEL_BACKEND"
 MEASURE_VARIABLE = "ATTNSEL_MEASURE"
 _SWITCH = dict.fromkeys(("1", "on", "true", "yes"), True)
 _SWITCH |= dict.fromkeys(("0", "off", "false", "no"), False)
 NONFINITE_VARIABLE = "ATTNSEL_ON_NONFINITE"
 _REACTIONS: dict[str, OnNonFinite] = {"retry": "retry", "raise": "raise", "none": None, "off": None}
-_ACCEPT_TORCH = frozenset(("sdpa", *registry.AUTOMATIC))
+_ACCEPT_TORCH = frozenset(("sdpa", *AUTOMATIC))
 _LONG = 2048  # queries and keys that repay quantising them
 _T = TypeVar("_T")
 _logger = logging.getLogger("attnsel")
@@ -50,7 +50,7 @@ class Policy:
 
     @property
     def automatic(self) -> bool:
-        return all(name in registry.AUTOMATIC for name in self.names)
+        return all(name in AUTOMATIC for name in self.names)
 
     @property
     def starts_with_torch(self) -> bool:
@@ -93,7 +93,7 @@ def _override(text: str) -> tuple[str, ...]:
 def requested_names(choice: BackendChoice) -> tuple[str, ...]:
     names = registry.parse_names(choice)  # a typo is an error even while it is overridden
     text = os.environ.get(VARIABLE, "")
-    return names if registry.is_blank(text) else _override(text)
+    return names if is_blank(text) else _override(text)
 
 
 def _setting(variable: str, meanings: dict[str, _T], default: _T, choices: str) -> _T:
@@ -142,6 +142,6 @@ def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Back
 
 def fixed_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
     """The backends that a name stands for, when nothing is measured."""
-    if name in registry.AUTOMATIC:
+    if name in AUTOMATIC:
         return _automatic_order(name, platform, spec)
     return [registry.backend_named(name)]

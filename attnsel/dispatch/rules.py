@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from attnsel.adapters import registry
 from attnsel.core.errors import UsageError, nearest
+from attnsel.core.names import is_blank
 from attnsel.dispatch.policy import BackendChoice, announce
 from attnsel.dispatch.report import family
 
@@ -66,4 +67,4 @@ def requested_rules(rules: Rules) -> tuple[Rule, ...]:
         for pattern, choice in (rules or {}).items()
     )
     text = os.environ.get(VARIABLE, "")
-    return parsed if registry.is_blank(text) else _from_variable(text)
+    return parsed if is_blank(text) else _from_variable(text)

@@ -14,6 +14,7 @@ from torch import nn
 from attnsel.compat import checkpoint, intercept, ops
 from attnsel.core.errors import UsageError
 from attnsel.core.request import Request
+from attnsel.core.respelling import COMMAND_LINE
 from attnsel.dispatch import rules
 from attnsel.dispatch.policy import BackendChoice, requested_policy, with_names
 from attnsel.dispatch.report import Record, Report
@@ -63,12 +64,15 @@ class WholeProcess:
         self._add_route(self._no_module, _NO_MODULE)
         self._add_route(self._compiled, _COMPILED)
 
+    def __str__(self) -> str:
+        return ",".join(self._policy.names)
+
     def _add_route(self, module: nn.Module, name: str, *spellings: str) -> Route:
         route = self._routes[module] = Route(module, name)
         matching = [rule for rule in self._rules if rule.matches(name, *spellings)]
         self._matched.update(matching)
         route.set_policy(with_names(self._policy, matching[0].names) if matching else self._policy)
-        route.is_routed_from_the_start = True
+        route.is_routed_from_the_start, route.respelling = True, COMMAND_LINE
         route.record = self._records.setdefault(name, Record(self._warned))
         return route
 
@@ -121,17 +125,13 @@ class WholeProcess:
         packages.watch_imports(self._note_package)
 
     def summary(self) -> str:
+        """The report, or nothing if no attention was seen."""
         records = {
             name: record
             for name, record in self._records.items()
             if record.calls or record.not_routed
         }
         if not records:
-            return (
-                "No call to scaled_dot_product_attention was routed. Child processes are not: "
-                "put the launcher first, as in `torchrun -m attnsel run train.py`. "
-                "A model that the script gave to set_backend keeps that backend and its own "
-                "report; ATTNSEL_BACKEND overrides it."
-            )
+            return ""
         unmatched = (rule.unmatched(records) for rule in self._rules if rule not in self._matched)
         return "\n".join(map(str, [Report(records), *unmatched]))

@@ -1,0 +1,1 @@
+"""`attnsel run`: an unedited script or module, with all its attention routed."""
