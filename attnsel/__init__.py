@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from attnsel.diagnose.compare import compare
     from attnsel.dispatch.check import backends, check
     from attnsel.routing.api import report, reset_backend, set_backend, use_backend
-    from attnsel.routing.functional import attention
+    from attnsel.routing.functional import attention, varlen_attention
 
 __all__ = [
     "AttnselError",
@@ -34,6 +34,7 @@ __all__ = [
     "reset_backend",
     "set_backend",
     "use_backend",
+    "varlen_attention",
 ]
 
 # Imported on first use, so that the commands start where torch itself is broken.
@@ -47,6 +48,7 @@ _NEEDS_TORCH = {
     "reset_backend": "routing.api",
     "set_backend": "routing.api",
     "use_backend": "routing.api",
+    "varlen_attention": "routing.functional",
 }
 
 

@@ -13,7 +13,13 @@ from attnsel.kernels.variants import GpuInfo, Variant
 
 
 def compile_for(
-    gpu: GpuInfo, variant: Variant, head_dim: int, dtype: torch.dtype, causal: bool, masked: bool
+    gpu: GpuInfo,
+    variant: Variant,
+    head_dim: int,
+    dtype: torch.dtype,
+    causal: bool,
+    masked: bool,
+    lse: bool = False,
 ) -> list[Any]:
     """Triton's compiled kernels in the order of their launch, so attention's is last."""
     driver = mock.Mock(
@@ -31,5 +37,5 @@ def compile_for(
     tensor = torch.zeros(1, 2, 16, head_dim, dtype=dtype)
     keep = torch.ones(1, 16, dtype=torch.bool) if masked else None
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        variant(tensor, tensor, tensor, keep, causal, 1.0)
+        variant(tensor, tensor, tensor, keep, causal, 1.0, torch.zeros(1, 2, 16) if lse else None)
     return compiled

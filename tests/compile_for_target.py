@@ -19,7 +19,7 @@ for dim, dtype, causal, masked in [
     for values in ["float16", "int8", "e4m3"][: 2 + (gpu.capability >= (8, 9))]:
         choices = variants.variants(gpu, dim, values)
         for variant in choices[: 2 if dim == 128 else 1]:  # the fallback at one size is enough
-            compiled = compile_for(gpu, variant, dim, dtype, causal, masked)
+            compiled = compile_for(gpu, variant, dim, dtype, causal, masked, lse=causal)
             shared = max(kernel.metadata.shared for kernel in compiled)
             assert all(kernel.asm["cubin"] for kernel in compiled)
             results.append({"variant": variant.name, "values": values, "shared": shared})

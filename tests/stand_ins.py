@@ -18,8 +18,15 @@ def _bottom_right(q, k, v, scale, causal):
     return output.to(q.dtype).transpose(1, 2)
 
 
-def flash2(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, *, deterministic=False):
-    return _bottom_right(q, k, v, softmax_scale, causal)
+def flash2(
+    q, k, v, dropout_p=0.0, softmax_scale=None, causal=False,
+    *, deterministic=False, return_attn_probs=False,
+):  # fmt: skip
+    output = _bottom_right(q, k, v, softmax_scale, causal)
+    if not return_attn_probs:
+        return output
+    logits = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * softmax_scale
+    return output, logits.logsumexp(-1), q.new_empty(0)
 
 
 def flash3(q, k, v, softmax_scale=None, causal=False, *, deterministic=False):

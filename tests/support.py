@@ -52,6 +52,19 @@ def math_attention(query, key, value, attn_mask=None, *, dtype=torch.float64, **
         return F.scaled_dot_product_attention(*tensors, attn_mask, **options)
 
 
+def math_lse(query, key, mask=None, *, is_causal=False, scale=None, enable_gqa=False):
+    key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    logits = (
+        query.double() @ key.double().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    )
+    if mask is not None:
+        logits = logits + (mask.double().log() if mask.dtype == torch.bool else mask)
+    if is_causal:
+        logits = logits + torch.ones_like(logits).tril().log()
+    empty = (logits == -torch.inf).all(-1, keepdim=True)
+    return logits.masked_fill(empty, 0).logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+
+
 def error(actual, expected):
     """Relative L2 error, or the absolute one where zeros are expected."""
     assert actual.shape == expected.shape

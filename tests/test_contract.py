@@ -11,20 +11,16 @@ from support import (
     error,
     every_backend,
     math_attention,
+    math_lse,
     random_qkv,
     results,
 )
 
 import attnsel
-from attnsel.core.request import Request
-from attnsel.dispatch.caller import NO_LAYER
-from attnsel.dispatch.policy import policy_of
-from attnsel.dispatch.run import attend
-from attnsel.masks.types import Dense
+from attnsel.adapters.registry import backend_named
 
 AVAILABLE = {backend.name: backend for backend in attnsel.backends() if backend.available}
 EVERY, EVERY_EXACT = every_backend(), every_backend(exact_only=True)
-WITH_LSE = ("sdpa", "cudnn", "efficient", "math", "fp32", "sdpa_flash")
 INF = float("inf")
 
 
@@ -160,28 +156,30 @@ def test_auto_is_right(case, training, every_call_large):
     [
         *("plain", "dim-20", "grouped", "negative-scale", "no-keys", "causal-more-queries"),
         *("causal-and-padding", "padding", "padding-hides-all", "padding-of-a-refiner"),
-        *("dense", "alibi-float32", "three-dims", "half-a-tile"),
+        *("dense", "alibi-float32", "three-dims", "half-a-tile", "several-tiles"),
     ],
 )
-@pytest.mark.parametrize("name", [b for b in EVERY if b.values[0] in WITH_LSE])
+@pytest.mark.parametrize("name", [b for b in EVERY if backend_named(b.values[0]).returns_lse])
 def test_the_log_sum_exp_survives_every_transform(name, case, every_call_large):
-    case = CASES[case]
-    query, key, value = ((case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes))
+    case, training = CASES[case], name not in LOSSY_ERROR
+    query, key, value = random_qkv(**case.sizes)
+    tensors = [(case.reshape or torch.as_tensor)(x) for x in (query, key + 0.5, value)]
     mask = case.mask and case.mask().to(DEVICE)
     if attnsel.check(name, mask=case.declared):
         pytest.skip(f"{name} takes no such mask")
-    request = Request(query.requires_grad_(), key, value, return_lse=True, **case.options)
-    request.mask = None if mask is None else Dense(mask)
-    actual = attend(request, NO_LAYER, policy_of((name,))).lse
 
-    key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-    logits = query.double() @ key.double().mT * case.options.get("scale", query.shape[-1] ** -0.5)
-    if mask is not None:
-        logits = logits + (mask.double().log() if mask.dtype == torch.bool else mask)
-    if case.options.get("is_causal"):
-        logits = logits + torch.ones_like(logits).tril().log()
-    assert actual.dtype == torch.float32
-    torch.testing.assert_close(actual.double(), logits.logsumexp(-1), atol=0.02, rtol=0)
+    def lse_of(query, key, mask, **options):
+        return attnsel.attention(
+            query, key, tensors[2], mask, **options, backend=name, return_lse=True
+        )[1]
+
+    gradient = torch.randn(tensors[0].shape[:-1], device=DEVICE) if training else None
+    actual = results(lse_of, tensors[:2], mask, case.options, gradient)
+    expected = results(math_lse, [x.double() for x in tensors[:2]], mask, case.options, gradient)
+    assert actual[0].dtype == torch.float32
+    limit = 0.02 if training else 0.12
+    torch.testing.assert_close(actual[0].double(), expected[0], atol=limit, rtol=0)
+    assert all(error(*pair) < 0.012 for pair in zip(actual[1:], expected[1:], strict=True))
 
 
 def test_the_backends_that_need_no_package_are_under_test():

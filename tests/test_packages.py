@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import stand_ins
 import torch
-from support import error, math_attention, random_qkv, run_python
+from support import error, math_attention, math_lse, random_qkv, run_python
 
 import attnsel
 from attnsel import Gpu, Package, Platform
@@ -100,6 +100,12 @@ def test_the_adapter_neutralises_its_packages_traps(package, call, monkeypatch):
     assert calls
     assert torch.equal(key, original_key)
     assert error(output, math_attention(query, key, value, **options)) < 0.01
+
+
+def test_flash_attn_gives_its_log_sum_exp(monkeypatch):
+    query, key, value = random_qkv(device="cpu")
+    lse = adapter_for("flash2", monkeypatch, [])(query, key, value, PADDING, return_lse=True)[1]
+    assert error(lse, math_lse(query, key, PADDING)) < 1e-5
 
 
 def test_a_sage_whose_kernel_launches_nothing_is_refused(monkeypatch):

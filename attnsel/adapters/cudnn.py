@@ -52,7 +52,6 @@ def load(platform: Platform, spec: CallSpec) -> Kernel:
         tags=("cudnn",),
         uneven_causal=not spec.training,  # so that no query sees the end of a half-empty tile
         zeroes_empty_rows=True,
-        returns_lse=True,
         plans_lengths=True,
         layout="query",
         calls_sdpa=False,
@@ -86,5 +85,6 @@ BACKEND = Backend(
     _limits,
     load,
     other_reasons=_other_reasons,
+    returns_lse=True,
     switch="cudnn",
 )

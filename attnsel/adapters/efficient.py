@@ -35,7 +35,6 @@ def load(platform: Platform, spec: CallSpec) -> Kernel:
         tags=("efficient",),
         grouped_kv=False,
         zeroes_empty_rows=platform.accelerator == "cuda",
-        returns_lse=True,
         layout="sequence-major",
         calls_sdpa=False,
         second_derivatives="raises",
@@ -62,5 +61,6 @@ BACKEND = Backend(
     "PyTorch memory-efficient",
     limits,
     load,
+    returns_lse=True,
     switch="efficient",
 )

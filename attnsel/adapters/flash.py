@@ -35,14 +35,17 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     module = importlib.import_module(_PACKAGE.module)
 
     def run(request: Request) -> Result:
-        output: torch.Tensor = module.flash_attn_func(
+        found = module.flash_attn_func(
             *request.sequence_major(),
             dropout_p=request.dropout_p,
             softmax_scale=request.softmax_scale,
             causal=request.is_causal,
             deterministic=spec.deterministic,
+            return_attn_probs=request.return_lse,
         )
-        return Result(output.transpose(1, 2))
+        if request.return_lse:
+            return Result(found[0].transpose(1, 2), found[1].detach())
+        return Result(found.transpose(1, 2))
 
     def run_varlen(call: Varlen) -> torch.Tensor:
         output: torch.Tensor = module.flash_attn_varlen_func(
@@ -74,5 +77,6 @@ BACKEND = Backend(
     _load,
     requirements=(_PACKAGE,),
     other_reasons=_other_reasons,
+    returns_lse=True,
     switch="flash",
 )

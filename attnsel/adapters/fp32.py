@@ -23,6 +23,7 @@ BACKEND = Backend(
     "Float32",
     lambda platform, spec: Limits(),
     _load,
+    returns_lse=True,
     composite=True,
     competes="never",
 )

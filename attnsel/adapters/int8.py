@@ -64,10 +64,13 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
 
         def run(request: Request) -> Result:
             keep = None if request.mask is None else request.mask.tensor.flatten(1)
+            arguments = (*request.tensors, keep, request.is_causal, request.softmax_scale, values)
+            if request.return_lse:
+                lse = request.query.new_empty(request.query.shape[:3], dtype=torch.float32)
+                return Result(attend(*arguments, lse), lse)
             # The op costs host time, and only a tracer or a dispatch mode needs it.
             op = int8_attention if spec.opaque or state.dispatch_modes() else attend
-            scale = request.softmax_scale
-            return Result(op(*request.tensors, keep, request.is_causal, scale, values))
+            return Result(op(*arguments))
 
         key = KernelKey(
             spec.device,
@@ -76,6 +79,7 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
             values,
             spec.causal,
             spec.mask is not None,
+            spec.return_lse,
         )
         variant, failures = verified_variant(key)
         if variant is None:
@@ -92,6 +96,7 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
         requirements=(_TRITON,),
         other_reasons=_other_reasons,
         key_mask=True,
+        returns_lse=True,
         slower_than=functools.partial(_slower_than, values),
     )
 

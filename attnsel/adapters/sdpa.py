@@ -29,12 +29,12 @@ def run_untouched(request: Request) -> Result:
     return Result(out)
 
 
-_PUBLIC = Kernel(
-    lambda request: run_untouched(replace(request, enable_gqa=request.grouped)),
-    "torch",
-    aligned=False,
-    second_derivatives="raises",
-)
+def _run_public(request: Request) -> Result:
+    out = run_untouched(replace(request, enable_gqa=request.grouped)).out
+    return sdpa_math.with_lse(out, request)
+
+
+_PUBLIC = Kernel(_run_public, "torch", aligned=False, second_derivatives="raises")
 
 
 def _as_torch_runs_it(choice: str, platform: Platform, spec: CallSpec) -> Kernel:
@@ -103,6 +103,7 @@ BACKEND = Backend(
     "PyTorch SDPA",
     lambda platform, spec: Limits(),
     _load,
+    returns_lse=True,
     composite=True,
     competes="off NVIDIA GPUs",  # on those, its kernels compete one by one
 )

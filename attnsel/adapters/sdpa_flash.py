@@ -40,7 +40,6 @@ def cpu_kernel() -> Kernel:
         grouped_kv=False,
         zeroes_empty_rows=True,
         wide_bias=True,
-        returns_lse=True,
         layout="query",
         calls_sdpa=False,
         second_derivatives="raises",
@@ -77,7 +76,6 @@ def load(platform: Platform, spec: CallSpec) -> Kernel:
         run_varlen=_run_varlen if on_nvidia else None,
         grouped_kv=on_nvidia,
         uneven_causal=False,
-        returns_lse=True,
         layout="query",
         calls_sdpa=False,
         second_derivatives="raises",
@@ -113,5 +111,6 @@ BACKEND = Backend(
     limits,
     load,
     other_reasons=_other_reasons,
+    returns_lse=True,
     switch="flash",
 )

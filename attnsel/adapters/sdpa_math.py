@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from attnsel.compat import ops
+from attnsel.compat import ops, state
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.limits import Limits
 from attnsel.core.request import Request, Result
@@ -15,12 +15,36 @@ from attnsel.masks import convert
 from attnsel.transforms.split import in_query_chunks
 
 
-def _lse(request: Request, bias: torch.Tensor | None) -> torch.Tensor:
+def _with_logits(request: Request) -> Result:
+    dtype = torch.promote_types(request.query.dtype, torch.float32)
     key = request.key.repeat_interleave(request.query.shape[1] // request.key.shape[1], 1)
-    logits = request.query.float() @ key.float().mT * request.softmax_scale
+    logits, mask = request.query.to(dtype) @ key.to(dtype).mT, request.attn_mask
+    logits = logits * request.softmax_scale
     if request.is_causal:
-        bias = convert.with_causal(logits.new_zeros(()), range(logits.shape[2]), key)
-    return (logits if bias is None else logits + bias).logsumexp(3).float().detach()
+        mask = convert.with_causal(mask, range(logits.shape[2]), key)
+    if mask is None:
+        lse = logits.logsumexp(3)
+    else:  # a row of -inf would have a gradient of NaN
+        mask, empty = convert.open_empty_rows(mask)
+        lse = (logits + convert.additive(mask, dtype)).logsumexp(3)
+        lse = torch.where(empty[..., 0], -torch.inf, lse)
+    return Result(logits.new_empty(*lse.shape, 0), lse.float())
+
+
+def log_sum_exp(request: Request) -> torch.Tensor:
+    """Of a 4-D call, in ordinary torch ops."""
+    with state.without_autocast():
+        lse = in_query_chunks(_with_logits, request).lse
+    assert lse is not None
+    return lse
+
+
+def with_lse(out: torch.Tensor, request: Request) -> Result:
+    """The result of a kernel that gives only the output."""
+    if not request.return_lse:
+        return Result(out)
+    with torch.no_grad():
+        return Result(out, log_sum_exp(request))
 
 
 def kernel() -> Kernel:
@@ -34,7 +58,7 @@ def kernel() -> Kernel:
             request.query, request.key, request.value, bias, request.dropout_p, request.is_causal,
             scale=request.scale, enable_gqa=request.grouped,
         )[0]  # fmt: skip
-        return Result(out, _lse(request, bias) if request.return_lse else None)
+        return with_lse(out, request)
 
     return Kernel(
         run,
@@ -42,7 +66,6 @@ def kernel() -> Kernel:
         aligned=False,
         zeroes_empty_rows=True,
         wide_bias=True,
-        returns_lse=True,
         layout="contiguous",
         calls_sdpa=False,
         second_derivatives="yes",
@@ -61,6 +84,7 @@ BACKEND = Backend(
     "PyTorch math",
     lambda platform, spec: Limits(),
     lambda platform, spec: kernel(),
+    returns_lse=True,
     composite=True,
     competes="never",
 )

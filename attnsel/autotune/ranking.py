@@ -142,7 +142,8 @@ def rank(request: Request, spec: CallSpec, lossy: bool) -> Ranking:
     candidates, skipped = _competing(spec, lossy)
     if [each.backend.exact for each in candidates] in ([], [True]):
         return Ranking([], skipped)
-    kind = (key.tuning_key(spec), spec.device, tuple(each.label for each in candidates))
+    labels = tuple(each.label for each in candidates)
+    kind = (key.tuning_key(spec), spec.device, spec.return_lse, labels)
     with _lock:
         timings = _timings.get(kind)
         if state.is_capturing(spec.device):

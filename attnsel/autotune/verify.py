@@ -123,27 +123,43 @@ def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> 
     return request
 
 
+def _call_on_device(candidate: Candidate, spec: CallSpec) -> Request:
+    request = _seeded_call(candidate, spec, spec.device)
+    is_read = spec.mask is not None and spec.mask.padding is not None
+    return with_mask_read(request) if is_read and request.mask is not None else request
+
+
+def _prove_lse(candidate: Candidate, spec: CallSpec) -> None:
+    expected = sdpa_math.log_sum_exp(_seeded_call(candidate, spec, torch.device("cpu")))
+    request = replace(_call_on_device(candidate, spec), return_lse=True)
+    actual = runner(candidate, request, False)(request).lse
+    limit = 0.03 if candidate.backend.exact else 0.2
+    if actual is None or not torch.allclose(actual.cpu(), expected, rtol=0, atol=limit):
+        raise WrongResultError("its log-sum-exp was wrong")
+
+
 def prove(candidate: Candidate, spec: CallSpec) -> None:
     """Raise unless the candidate is right on a small call, with its gradients in training."""
     is_read = spec.mask is not None and spec.mask.padding is not None
     sizes = (spec.query_shape[3], spec.value_shape[3], spec.grouped)
     masking = (spec.causal, spec.mask_kind, spec.mask_gradient, is_read)
-    form = (candidate.label, spec.device, compute_dtype(spec), sizes, masking, spec.training)
+    wanted = (spec.training, spec.return_lse)
+    form = (candidate.label, spec.device, compute_dtype(spec), sizes, masking, wanted)
     if form in _proven:
         return
     on_cpu = _seeded_call(candidate, spec, torch.device("cpu"))
     rows = torch.arange(_QUERIES, device="cpu")
     expected = results(lambda r: Result(reference(only_rows(r, rows))), on_cpu, spec.training)
-    request = _seeded_call(candidate, spec, spec.device)
-    if is_read and request.mask is not None:
-        request = with_mask_read(request)
+    request = _call_on_device(candidate, spec)
     actual = results(runner(candidate, request, spec.training), request, spec.training)
     exact_limit = 0.015 if request.query.element_size() == 2 else 0.003
     parts = ("output", "query gradient", "key gradient", "value gradient", "mask gradient")
-    for part, got, wanted in zip(parts, actual, expected, strict=False):
-        require_close(got, wanted.double(), exact_limit if candidate.backend.exact else 0.08, part)
+    for part, got, right in zip(parts, actual, expected, strict=False):
+        require_close(got, right.double(), exact_limit if candidate.backend.exact else 0.08, part)
     if not all(
         torch.equal(x.cpu(), y) for x, y in zip(request.tensors, on_cpu.tensors, strict=True)
     ):
         raise WrongResultError("it changed its inputs")
+    if spec.return_lse:
+        _prove_lse(candidate, spec)
     _proven.put(form, True)

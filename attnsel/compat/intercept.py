@@ -107,8 +107,13 @@ def is_compiling_frames() -> bool:
 never_compile(is_compiling_frames.__code__)
 
 
+def bottom_mode() -> Any:
+    """Ours is always at the bottom of the stack."""
+    return _mode_at(0)
+
+
 def has_mode(kind: type) -> bool:
-    """Whether the mode at the bottom of the stack, where ours always is, is a `kind`."""
+    """Whether the bottom mode is a `kind`."""
     return function_modes() > 0 and isinstance(_mode_at(0), kind)
 
 

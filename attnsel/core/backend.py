@@ -76,7 +76,6 @@ class Kernel:
     """It takes a float mask in another dtype than the query's."""
     float32: bool = False
     """It computes in float32 or wider, from the tensors as they were before autocast."""
-    returns_lse: bool = False
     plans_lengths: bool = False
     """It takes about 100 ms to prepare each sequence length that it has not seen."""
     layout: Literal["query", "sequence-major", "contiguous", "unknown"] = "unknown"
@@ -104,6 +103,7 @@ class Backend:
     """Replaces the check that every requirement works."""
     key_mask: bool = False
     """It takes a bool [B or 1, 1, 1, Sk] mask unread, although it takes no dense one."""
+    returns_lse: bool = False
     traceable: bool = True
     """A tracer or a torch.func transform can follow it."""
     composite: bool = False
@@ -122,6 +122,9 @@ class Backend:
         if not self.exact:
             limits = replace(limits, backward=False)
         found = list(reasons_against(self.name, limits, platform, spec))
+        if spec.return_lse and not self.returns_lse:
+            fix = f'Give such calls a fallback: ["{self.name}", "sdpa"].'
+            found.append(("lse", f"the log-sum-exp is asked for; {self.name} returns none.", fix))
         if self.other_reasons is not None:
             found += self.other_reasons(platform, spec)
         else:

@@ -33,6 +33,19 @@ class Mask:
     """Some query may see no key."""
 
 
+class Segments(NamedTuple):
+    """Where the sequences of a varlen call start. None attends to another."""
+
+    cu_seqlens_q: torch.Tensor
+    cu_seqlens_k: torch.Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+
+Window = tuple[int, int]
+"""The keys seen to the left and right of the bottom-right diagonal, as in flash-attn. -1: all."""
+
+
 @dataclass(slots=True)
 class Request:
     """One call, with SDPA's meaning. A kernel gets it with 4-D tensors and a 4-D mask."""
@@ -48,6 +61,9 @@ class Request:
     return_lse: bool = False
     mask_read: bool = False
     reshaped: bool = False
+    # A call with one of these becomes ordinary calls before it is planned.
+    segments: Segments | None = None
+    window: Window | None = None
 
     @property
     def tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -86,7 +102,7 @@ class Request:
 class Result:
     out: torch.Tensor  # [B, H, Sq, Dv]
     lse: torch.Tensor | None = None
-    """With `return_lse`: each row's log-sum-exp, float32 [B, H, Sq], without a gradient."""
+    """With `return_lse`: each row's log-sum-exp, float32 [B, H, Sq]. A kernel's has no gradient."""
     choice: Choice | None = None
     """What ran, once dispatch has recorded it."""
 

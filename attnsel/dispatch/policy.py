@@ -119,6 +119,10 @@ def with_names(policy: Policy, names: tuple[str, ...]) -> Policy:
     return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure)
 
 
+def without_mask_promise(policy: Policy) -> Policy:
+    return policy_of(policy.names, None, policy.on_nonfinite, policy.training, policy.measure)
+
+
 def requested_policy(
     choice: BackendChoice,
     mask: MaskPromise = None,

@@ -10,15 +10,17 @@ from attnsel.advice.messages import one_line
 from attnsel.compat import checkpoint, intercept, state
 from attnsel.core.errors import AttnselError, Rejection, UnsupportedError
 from attnsel.core.request import Request, Result
-from attnsel.dispatch import nonfinite, opaque
+from attnsel.dispatch import lse, nonfinite, opaque
 from attnsel.dispatch.caller import Caller
 from attnsel.dispatch.context import Context, context_of
 from attnsel.dispatch.normalise import normalise, validate
 from attnsel.dispatch.plan import Plan, ReadMask, make_plan, plans, replay_plan
-from attnsel.dispatch.policy import Policy, policy_of
+from attnsel.dispatch.policy import Policy, policy_of, without_mask_promise
 from attnsel.masks.classify import with_mask_read
 from attnsel.selection.candidates import is_out_of_memory
 from attnsel.selection.describe import describe
+from attnsel.transforms.varlen import within_segments
+from attnsel.transforms.window import within_window
 
 _FP32 = policy_of(("fp32",))
 
@@ -27,18 +29,53 @@ def attend(
     request: Request, caller: Caller, policy: Policy | None, grad_enabled: bool = False
 ) -> Result:
     """Run one call. Compiled code, which hides whether gradients are enabled, says so itself."""
+    if request.segments is not None or request.window is not None:
+        return _attend_in_parts(request, caller, policy, grad_enabled)
     context = context_of(request, caller, policy, grad_enabled)
     if context.recomputing:
         policy = context.policy
     elif caller.observer is not None:
         with intercept.not_intercepting():
             caller.observer(request, context.training)
+    if request.return_lse:
+        return _run_with_lse(request, caller, policy, context)
+    if policy is None or policy.on_nonfinite is not None:
+        return _run_as_asked(request, caller, policy, context)
+    return run(request, caller, policy, context)
+
+
+def _attend_in_parts(
+    request: Request, caller: Caller, policy: Policy | None, grad_enabled: bool
+) -> Result:
+    validate(request)
+    policy = policy and without_mask_promise(policy)  # the parts' masks are not the model's
+    each = functools.partial(attend, caller=caller, policy=policy, grad_enabled=grad_enabled)
+    if request.segments is not None:
+        return within_segments(each, request)
+    return within_window(each, request, takes_masks=policy is None or policy.starts_with_torch)
+
+
+def _run_with_lse(
+    request: Request, caller: Caller, policy: Policy | None, context: Context
+) -> Result:
+    first = functools.partial(_run_as_asked, caller=caller, policy=policy, context=context)
+    is_learned = request.mask is not None and request.mask.tensor.requires_grad
+    if policy is None or context.opaque or is_learned:
+        return lse.from_logits(first, request)
+    again = functools.partial(run, caller=caller, policy=policy, context=Context(training=True))
+    return lse.with_gradient(first(request), request, again)
+
+
+def _run_as_asked(
+    request: Request, caller: Caller, policy: Policy | None, context: Context
+) -> Result:
+    """On torch if the layer has no backend, and guarded if `on_nonfinite` is set."""
     if policy is None:
         with intercept.not_intercepting():
             return sdpa.run_untouched(request)
-    if policy.on_nonfinite is None:
-        return run(request, caller, policy, context)
     first = functools.partial(run, caller=caller, policy=policy, context=context)
+    if policy.on_nonfinite is None:
+        return first(request)
     alone = Context(context.opaque, context.training)
     retry = functools.partial(run, caller=caller, policy=_FP32, context=alone)
     return nonfinite.run_guarded(first, retry, request, caller, policy, context)

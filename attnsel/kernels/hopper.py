@@ -19,7 +19,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from attnsel.kernels import hopper_schedule
 from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.hopper_query import QUERY_LAYOUT, quantise_query, shared_rotation
-from attnsel.kernels.hopper_softmax import follow_tile, fp16_weights, integer_weights
+from attnsel.kernels.hopper_softmax import LOG2_PEAK, follow_tile, fp16_weights, integer_weights
 from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.quantise import Operands, wide_strides
 from attnsel.kernels.rotation import QUERY_NORM_LIMIT
@@ -191,6 +191,7 @@ def _attend_rows(
     ring: gl.tuple,
     sizes: _Sizes,
     Counts: gl.tensor,
+    Lse: gl.tensor,
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
@@ -235,12 +236,17 @@ def _attend_rows(
             seen = places[None, :] < (visible - tile * N)[:, None]
             scale = query_scale * gl.load(scales + tile)
             state = _attend_tile(state, query, scale, seen, ring, ones)
-        acc, row_sum, _row_max, stage, phase = state
+        acc, row_sum, row_max, stage, phase = state
         for _tile in range(needed, streamed):  # tiles that only the other warpgroups need
             mbarrier.wait(filled.index(stage), phase)
             mbarrier.arrive(freed.index(stage))
             stage, phase = _next_stage(stage, phase, keys.shape[0])
 
+        if Lse is not None:
+            lse_rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)
+            lse = row_max + gl.log2(row_sum) - (LOG2_PEAK if values.dtype == gl.float16 else 0.0)
+            start = batch_head.to(gl.int64) * sizes.query_length
+            gl.store(Lse + start + lse_rows, lse, lse_rows < end_row)
         # A row with no key gives zeros, and a non-finite query gives NaN.
         inverse = 1.0 / gl.where(row_sum == 0, 1.0, row_sum) + 0.0 * query_scale
         affine = (
@@ -281,6 +287,7 @@ def _fwd_kernel(
     key_length: gl.int32,
     tiles: gl.int32,
     Out: gl.tensor,
+    Lse: gl.tensor,
     heads: gl.int32,
     query_length: gl.int32,
     items: gl.int32,
@@ -325,9 +332,9 @@ def _fwd_kernel(
     )
     gl.warp_specialize(
         [
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, 0, HEAD_DIM, CAUSAL)),
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, 1, HEAD_DIM, CAUSAL)),
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, 2, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 0, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 1, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 2, HEAD_DIM, CAUSAL)),
             (_load_tiles, (K, V, ring, sizes, Counts, CAUSAL)),
         ],
         [4, 4, 1],
@@ -349,18 +356,21 @@ def _tile_descriptor(tensor: torch.Tensor, dim: int) -> TensorDescriptor:
     return descriptor
 
 
-def attend(operands: Operands, output: torch.Tensor, causal: bool, sm_count: int) -> None:
+def attend(
+    operands: Operands, output: torch.Tensor, lse: torch.Tensor | None, causal: bool, sm_count: int
+) -> None:
     batch, heads, query_length, head_dim = output.shape
-    query, log2_scale, key, key_scale, value, *others, _, types = operands
+    query, log2_scale, key, key_scale, value, *others, _, types, _ = operands
     dim = key.shape[1]
     plan = hopper_schedule.schedule(batch * heads, query_length, sm_count)
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
     launch(
         _fwd_kernel,
         (min(plan.items, sm_count), 1),
-        types,
+        (types, lse is None),
         (query, log2_scale, _tile_descriptor(key, dim), key_scale, _tile_descriptor(value, dim),
-         *others, output, heads, query_length, *plan, *wide_strides(query), *wide_strides(output)),
+         *others, output, lse, heads, query_length, *plan,
+         *wide_strides(query), *wide_strides(output)),
         (head_dim, causal, stages),
         fuse=False,  # a tile's best score must round the same way at each use
         num_warps=4,

@@ -47,23 +47,29 @@ def attend(
     is_causal: bool,
     scale: float,
     values: str,
+    lse: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention over [B, H, S, D]. `keep` is a bool [B or 1, Sk] of the keys to attend to."""
     _require_valid(query, key, value, keep, is_causal)
     formats = cast("ValueFormat", values)  # an op's schema has no literals
-    kernel_key = KernelKey(
-        query.device, query.dtype, query.shape[3], formats, is_causal, keep is not None
-    )
+    forms = (is_causal, keep is not None, lse is not None)
+    kernel_key = KernelKey(query.device, query.dtype, query.shape[3], formats, *forms)
     variant, failures = verified_variant(kernel_key)
     if variant is None:
         raise RuntimeError(f"attnsel: no INT8 kernel works here: {'; '.join(failures)}.")
     if not query.is_cuda or query.get_device() == torch.cuda.current_device():
-        return variant(query, key, value, keep, is_causal, scale)
+        return variant(query, key, value, keep, is_causal, scale, lse)
     with torch.cuda.device(query.device):
-        return variant(query, key, value, keep, is_causal, scale)
+        return variant(query, key, value, keep, is_causal, scale, lse)
 
 
-int8_attention = torch.library.custom_op("attnsel::int8_attention", attend, mutates_args=())
+int8_attention = torch.library.custom_op(
+    "attnsel::int8_attention",
+    attend,
+    mutates_args=(),
+    schema="(Tensor query, Tensor key, Tensor value, Tensor? keep, bool is_causal, float scale, "
+    "str values) -> Tensor",
+)
 
 
 @int8_attention.register_fake

@@ -202,6 +202,7 @@ def _fwd_kernel(
     tiles: tl.int32,
     VOffsets: tl.tensor,
     Out: tl.tensor,
+    Lse: tl.tensor,
     heads: tl.int32,
     query_length: tl.int32,
     q_batch: tl.int64,
@@ -258,11 +259,14 @@ def _fwd_kernel(
         (accs, zeros, zeros - float("inf")), query, query_scale, K, KScale, V, VOffsets,
         0, whole, visible, False, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
-    accs, row_sum, _row_max = _attend_tiles(
+    accs, row_sum, row_max = _attend_tiles(
         state, query, query_scale, K, KScale, V, VOffsets,
         whole, needed, visible, True, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
 
+    if Lse is not None:
+        Lse += batch_head.to(tl.int64) * query_length + rows
+        tl.store(Lse, row_max + tl.log2(row_sum), present)
     # A row with no key gives zeros, and a non-finite query gives NaN.
     inverse = (1.0 / tl.where(row_sum == 0, 1.0, row_sum) + 0.0 * query_scale)[:, None]
     VAffine += kv_batch_head * 2 * D
@@ -272,17 +276,22 @@ def _fwd_kernel(
 
 
 def attend(
-    operands: Operands, output: torch.Tensor, causal: bool, formats: Scheme, shape: Tiling
+    operands: Operands,
+    output: torch.Tensor,
+    lse: torch.Tensor | None,
+    causal: bool,
+    formats: Scheme,
+    shape: Tiling,
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
-    *stored, types = operands
+    *stored, types, _ = operands
     log2_peak = math.log2(formats.weight_peak) + LOG2_INT8_STEP * (formats.values == "int8")
     strides = (*wide_strides(operands.query), *wide_strides(output))
     launch(
         _fwd_kernel,
         (batch * heads * -(-query_length // shape.rows), 1),
-        types,
-        (*stored, output, heads, query_length, *strides),
+        (types, lse is None),
+        (*stored, output, lse, heads, query_length, *strides),
         (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, shape.channels,
          shape.halves, causal, log2_peak, formats.fp16_accumulation),
         fuse=False,  # a tile's best score must round the same way at each use

@@ -32,6 +32,7 @@ class Operands(NamedTuple):
     tiles: int
     value_offsets: torch.Tensor | None  # int32 [B * Hkv * tiles, D], to add to each tile's INT8 P.V
     types: Hashable  # for `launch`
+    statistics: torch.Tensor  # `channel_statistics`' Partials
 
 
 def wide_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
@@ -99,4 +100,21 @@ def quantise(
         (head_dim, dim, tile_keys, formats.value_peak, formats.integer_softmax),
     )
     sizes = (kv_heads, key_length, tiles)
-    return Operands(query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, types)
+    return Operands(
+        query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, types, partials
+    )
+
+
+def removed_logits(operands: Operands) -> torch.Tensor:
+    """[B, H, Sq]: what centring K took from each row's logits, in log2 units."""
+    query, length, counts = operands.query, operands.key_length, operands.key_counts
+    sums = (
+        operands.statistics[:, 0, :, : query.shape[3]].sum(1).view(len(query), -1, query.shape[3])
+    )
+    if counts is None:
+        means = sums * (length / -(-length // scheme.key_sample_stride(length)))
+    else:
+        means = sums * (length / counts.clamp_min(1))[:, None, None]
+    means = means.repeat_interleave(query.shape[1] // operands.kv_heads, 1)
+    # Not a matrix product, which autocast or TF32 would round.
+    return (query * means[:, :, None]).sum(3) * operands.log2_scale

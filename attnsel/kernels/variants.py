@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,8 +13,8 @@ import torch
 from attnsel.advice.messages import one_line
 from attnsel.kernels import portable
 from attnsel.kernels.numerics import TRITON
-from attnsel.kernels.quantise import Operands, quantise
-from attnsel.kernels.scheme import Scheme, ValueFormat, padded_head_dim
+from attnsel.kernels.quantise import Operands, quantise, removed_logits
+from attnsel.kernels.scheme import LOG2_E, Scheme, ValueFormat, padded_head_dim
 
 # A sound kernel is within 0.05 on the check's inputs, and a miscompiled one is nowhere near.
 _TOLERANCE = 0.08
@@ -34,7 +35,8 @@ class GpuInfo(NamedTuple):
 class Variant(NamedTuple):
     name: str
     formats: Scheme
-    attend: Callable[[Operands, torch.Tensor, bool], None]
+    attend: Callable[[Operands, torch.Tensor, torch.Tensor | None, bool], None]
+    """Fills the output, and if it is given a tensor for it, log2 of each row's sum of P."""
 
     def __call__(
         self,
@@ -44,9 +46,15 @@ class Variant(NamedTuple):
         keep: torch.Tensor | None,
         causal: bool,
         scale: float,
+        lse: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """`lse`, a contiguous float32 [B, H, Sq], is filled with each row's log-sum-exp."""
         output = empty_output(query)
-        self.attend(quantise(query, key, value, keep, scale, self.formats), output, causal)
+        operands = quantise(query, key, value, keep, scale, self.formats)
+        self.attend(operands, output, lse, causal)
+        if lse is not None:
+            lse += removed_logits(operands) - math.log2(self.formats.weight_peak)
+            lse /= LOG2_E
         return output
 
 
@@ -66,10 +74,12 @@ def _portable(gpu: GpuInfo, dim: int, values: ValueFormat, fp16_accumulation: bo
 
 
 def _hopper(gpu: GpuInfo, values: ValueFormat) -> Variant:
-    def attend(operands: Operands, output: torch.Tensor, causal: bool) -> None:
+    def attend(
+        operands: Operands, output: torch.Tensor, lse: torch.Tensor | None, causal: bool
+    ) -> None:
         from attnsel.kernels import hopper  # Gluon is missing from older Tritons
 
-        hopper.attend(operands, output, causal, gpu.sm_count)
+        hopper.attend(operands, output, lse, causal, gpu.sm_count)
 
     return Variant("Hopper kernel", Scheme(values, 128, integer_softmax=values == "e4m3"), attend)
 
@@ -104,6 +114,7 @@ class KernelKey(NamedTuple):
     values: ValueFormat
     causal: bool
     masked: bool
+    lse: bool = False
 
 
 def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
@@ -123,10 +134,14 @@ def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
         scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), float("-inf"))
     expected = scores.softmax(-1) @ value.double()
     query, key, value, keep = (x.to(kernel_key.device) for x in (query, key, value, keep))
+    lse = query.new_empty(query.shape[:3], dtype=torch.float32) if kernel_key.lse else None
     actual = variant(
-        query, key, value, keep if kernel_key.masked else None, kernel_key.causal, scale
+        query, key, value, keep if kernel_key.masked else None, kernel_key.causal, scale, lse
     )
-    return float((actual.cpu() - expected).norm() / expected.norm())
+    errors = [(actual.cpu() - expected).norm() / expected.norm()]
+    if lse is not None:  # its difference is the relative error of the row's sum
+        errors.append((lse.cpu() - scores.logsumexp(-1)).square().mean().sqrt())
+    return float(torch.stack(errors).max())
 
 
 @functools.cache

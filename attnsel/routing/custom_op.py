@@ -16,7 +16,7 @@ import torch
 
 from attnsel.compat import checkpoint, intercept, state
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Request
+from attnsel.core.request import Request, Segments, Window
 from attnsel.dispatch import run
 from attnsel.dispatch.caller import NO_LAYER
 from attnsel.dispatch.normalise import cast_like_autocast, leading_shape
@@ -30,8 +30,9 @@ from attnsel.transforms.gradients import no_second_derivatives
 
 _TENSORS = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask"
 _SCHEMA = (
-    f"({_TENSORS}, Tensor? layer_id, *, float dropout_p, bool is_causal, float? scale, "
-    "bool enable_gqa, str backend, bool[] needs_gradient, bool grad_enabled, "
+    f"({_TENSORS}, Tensor? layer_id, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, *, int[]? window, float dropout_p, bool is_causal, "
+    "float? scale, bool enable_gqa, str backend, bool[] needs_gradient, bool grad_enabled, "
     "ScalarType? autocast) -> (Tensor, Tensor)"
 )
 _BACKWARD_SCHEMA = (
@@ -74,7 +75,7 @@ def _dispatch(
     if layer_id is not None:
         route = route_of_id(layer_id)
     elif backend or route_of_no_layer is None:
-        return run.attend(request, NO_LAYER, requested_policy(backend), grad_enabled).out
+        return run.attend(request, NO_LAYER, requested_policy(backend or "auto"), grad_enabled).out
     else:
         route = route_of_no_layer()
     return run.attend(request, route, route.policy, grad_enabled).out
@@ -107,7 +108,7 @@ def _attend(
     value: torch.Tensor,
     attn_mask: torch.Tensor | None,
     layer_id: torch.Tensor | None,
-    *,
+    *segments: Any,
     backend: str,
     needs_gradient: list[bool],
     grad_enabled: bool,
@@ -118,6 +119,7 @@ def _attend(
         query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any
     ) -> torch.Tensor:
         request = Request(query, key, value, None if mask is None else Dense(mask), **options)
+        request.segments = None if segments[0] is None else Segments(*segments)
         with torch.autocast(query.device.type, autocast) if autocast else contextlib.nullcontext():
             out = _dispatch(request, layer_id, backend, grad_enabled)
         return _fresh(out, strides, (query, key, value, mask))
@@ -168,15 +170,14 @@ def _backward_shapes(gradient: torch.Tensor, *saved: Any) -> list[torch.Tensor]:
 def _save(
     ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Any
 ) -> None:
-    *tensors, _layer_id = inputs
     ctx.needs_gradient = keyword_only_inputs["needs_gradient"]
-    ctx.save_for_backward(*tensors, *output)
+    ctx.save_for_backward(*inputs[:4], *output)
 
 
 def _differentiate(ctx: Any, gradient: torch.Tensor, _: object) -> tuple[torch.Tensor | None, ...]:
     op = torch.ops.attnsel.attend_backward
     found = iter(op(gradient, *ctx.saved_tensors, ctx.needs_gradient))
-    return *(next(found) if needed else None for needed in ctx.needs_gradient), None
+    return *(next(found) if needed else None for needed in ctx.needs_gradient), *[None] * 5
 
 
 def _differentiate_again(*_: object) -> NoReturn:
@@ -227,6 +228,8 @@ def attend(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    segments: Segments | None = None,
+    window: Window | None = None,
 ) -> torch.Tensor:
     """Run the call on `route`, or else on `backend`. Traceable."""
     count_traced_call()
@@ -244,6 +247,8 @@ def attend(
     out: torch.Tensor = op(
         *tensors,
         None if route is None else route.layer_id,
+        *((None, None, 0, 0) if segments is None else segments),
+        window=window,
         dropout_p=dropout_p,
         is_causal=is_causal,
         scale=scale,

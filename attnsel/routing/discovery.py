@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import attnsel
 from attnsel.compat import intercept, ops
 from attnsel.routing.route import FUSED_LAYERS
 
@@ -23,6 +24,7 @@ _ATTENTION_NAMES = {
     "multi_head_attention_forward",
     "dispatch_attention_fn",
     "ALL_ATTENTION_FUNCTIONS",
+    "varlen_attention",
 }
 _SEARCH_DEPTH = 6
 _METHODS = (types.FunctionType, staticmethod, classmethod)
@@ -80,6 +82,8 @@ def _referenced_by(function: types.FunctionType) -> Iterator[object]:
     for holder in found:  # helpers.attend(...), Helper.attend(...)
         if isinstance(holder, types.ModuleType | type) and not _is_torch(holder):
             yield from (vars(holder).get(name) for name in names)
+        if holder is attnsel and "attention" in names:
+            yield attnsel.attention  # it is imported on first use
 
 
 def _is_torch(holder: types.ModuleType | type) -> bool:

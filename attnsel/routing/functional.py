@@ -1,73 +1,36 @@
-"""attnsel.attention: one call, with no model."""
+"""attnsel.attention and attnsel.varlen_attention: one call, with no model."""
 
 from __future__ import annotations
 
-import enum
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from attnsel.compat import intercept
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Request
-from attnsel.dispatch.caller import NO_LAYER
-from attnsel.dispatch.policy import BackendChoice, requested_policy
-from attnsel.dispatch.run import attend
-from attnsel.masks.types import Dense
-from attnsel.routing import custom_op
-from attnsel.routing.intercept import count_traced_call, this_thread
+from attnsel.core.request import Segments
+from attnsel.dispatch.policy import BackendChoice
+from attnsel.masks.segments import require_well_formed
+from attnsel.routing import entry
 from attnsel.routing.mode import is_inside_layer
 
 
-def _number(name: str, value: Any) -> float:
-    """As in SDPA, a tensor of one element stands for its present value."""
-    is_constant = not isinstance(value, torch.Tensor) or (
-        value.numel() == 1 and not value.requires_grad
-    )
-    if not is_constant or not hasattr(value, "__float__"):
-        raise UsageError(
-            f"{name} is {value!r}; pass a number. Fold a learned scale into the query."
-        )
-    return float(value)
+@overload
+def attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
+    attn_mask: torch.Tensor | None = ..., dropout_p: float = ..., is_causal: bool = ...,
+    *, scale: float | None = ..., enable_gqa: bool = ..., backend: BackendChoice = ...,
+    return_lse: Literal[False] = ...,
+) -> torch.Tensor: ...  # fmt: skip
 
 
-def _mask_of(attn_mask: object, query: torch.Tensor) -> Dense | None:
-    if isinstance(attn_mask, CausalBias):  # it holds no values of its own
-        rows, columns = attn_mask.seq_len_q, attn_mask.seq_len_kv
-        diagonal = columns - rows if attn_mask.variant == CausalVariant.LOWER_RIGHT else 0
-        return Dense(query.new_ones(rows, columns, dtype=torch.bool).tril(diagonal))
-    if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
-        raise UsageError(f"attn_mask is a {type(attn_mask).__name__}; pass a tensor or None.")
-    return None if attn_mask is None else Dense(attn_mask)
-
-
-def _run_eagerly(
-    backend: BackendChoice,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> torch.Tensor:
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, torch.Tensor):
-            raise UsageError(f"{name} is a {type(tensor).__name__}; pass a tensor.")
-    if type(dropout_p) is not float:
-        dropout_p = _number("dropout_p", dropout_p)
-    if scale is not None and type(scale) is not float:
-        scale = _number("scale", scale)
-    mask = _mask_of(attn_mask, query)
-    request = Request(query, key, value, mask, dropout_p, bool(is_causal), scale, bool(enable_gqa))
-    this_thread.calls += 1
-    return attend(request, NO_LAYER, requested_policy(backend)).out
-
-
-_run_uncompiled = torch.compiler.disable(_run_eagerly)
+@overload
+def attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
+    attn_mask: torch.Tensor | None = ..., dropout_p: float = ..., is_causal: bool = ...,
+    *, scale: float | None = ..., enable_gqa: bool = ..., backend: BackendChoice = ...,
+    return_lse: Literal[True],
+) -> tuple[torch.Tensor, torch.Tensor]: ...  # fmt: skip
 
 
 def attention(
@@ -81,22 +44,80 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     backend: BackendChoice = "auto",
-) -> torch.Tensor:
+    return_lse: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """torch's scaled_dot_product_attention, on `backend`. ATTNSEL_BACKEND replaces `backend`.
 
     Inside a layer that `set_backend` has reached, "auto" stands for that layer's backend.
+    With `return_lse`, each row's log-sum-exp comes too: float32 [B, H, Sq], with a gradient.
     """
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    if backend == "auto" and is_inside_layer():
+    if backend == "auto" and not return_lse and is_inside_layer():
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    if not torch.compiler.is_dynamo_compiling():
-        run = _run_uncompiled if intercept.is_compiling_frames() else _run_eagerly
-        return run(backend, *arguments, scale, enable_gqa)
-    choices: Any = backend if isinstance(backend, (list, tuple)) else [backend]
-    names = ",".join([each.name if isinstance(each, enum.Enum) else each for each in choices])
-    if custom_op.can_take(*arguments) and not isinstance(scale, torch.Tensor):
-        return custom_op.attend(None, names, *arguments, scale, enable_gqa)
-    if names in ("auto", "fast", "sdpa"):
-        count_traced_call()
-        return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    return _run_uncompiled(backend, *arguments, scale, enable_gqa)  # type: ignore[no-any-return]
+    found = entry.call(_given(backend), *arguments, scale, enable_gqa, return_lse=bool(return_lse))
+    return found if return_lse else found[0]
+
+
+def _given(backend: BackendChoice | None) -> BackendChoice:
+    if backend is None:
+        raise UsageError("A backend is a name such as 'auto' or a list of names, not None.")
+    return backend
+
+
+def _longest(name: str, length: Any) -> int:
+    if isinstance(length, torch.Tensor) and length.numel() == 1:
+        length = length.item()
+    if isinstance(length, int):
+        return length
+    if not hasattr(length, "__index__"):
+        raise UsageError(f"{name} is {length!r}; pass the longest length, as an integer.")
+    return int(length)
+
+
+def call_varlen(
+    backend: BackendChoice | None,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    segments: Segments,
+    **options: Any,
+) -> entry.Output:
+    """On [tokens, heads, dim] tensors. The log-sum-exp is [heads, tokens]."""
+    entry.require_tensors(query=query, key=key, value=value)
+    if not query.dim() == key.dim() == value.dim() == 3:
+        shapes = f"query {list(query.shape)}, key {list(key.shape)}, value {list(value.shape)}"
+        raise UsageError(f"Varlen attention takes [tokens, heads, dim]. Got {shapes}.")
+    require_well_formed(segments)
+    segments = Segments(
+        segments.cu_seqlens_q,
+        segments.cu_seqlens_k,
+        _longest("max_seqlen_q", segments.max_seqlen_q),
+        _longest("max_seqlen_k", segments.max_seqlen_k),
+    )
+    query, key, value = [x[None].transpose(1, 2) for x in (query, key, value)]
+    out, lse = entry.call(backend, query, key, value, enable_gqa=True, segments=segments, **options)
+    return out.squeeze(0).transpose(0, 1).contiguous(), None if lse is None else lse.squeeze(0)
+
+
+def varlen_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    backend: BackendChoice = "auto",
+) -> torch.Tensor:
+    """`attention` within each of the sequences that lie end to end in [tokens, heads, dim].
+
+    `cu_seqlens_q` and `cu_seqlens_k` hold 0 and then where each sequence ends. The heads of key
+    and value may be grouped. As in SDPA, `is_causal` is aligned with each sequence's start.
+    """
+    segments = Segments(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+    return call_varlen(_given(backend), query, key, value, segments, **options)[0]

@@ -72,6 +72,15 @@ class LayerMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def current_route() -> Route | None:
+    """Of the innermost routed layer that is running. Traceable."""
+    if not torch.compiler.is_dynamo_compiling() and intercept.is_interception_suspended():
+        return None
+    if intercept.has_mode(LayerMode):
+        return intercept.bottom_mode().route  # type: ignore[no-any-return]
+    return None if torch.compiler.is_dynamo_compiling() else this_thread.route
+
+
 def is_inside_layer() -> bool:
     if intercept.has_mode(LayerMode):
         return True

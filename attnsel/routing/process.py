@@ -20,7 +20,7 @@ from attnsel.dispatch.policy import BackendChoice, requested_policy, with_names
 from attnsel.dispatch.report import Record, Report
 from attnsel.dispatch.run import attend
 from attnsel.masks.types import Dense
-from attnsel.routing import custom_op, packages
+from attnsel.routing import custom_op, entry, packages
 from attnsel.routing.route import Route
 
 _NO_MODULE, _COMPILED = "(outside any module)", "(compiled code)"
@@ -121,6 +121,7 @@ class WholeProcess:
     def start(self) -> None:
         torch.backends.mha.set_fastpath_enabled(False)  # that path never calls SDPA
         custom_op.route_of_no_layer = self._route_of_compiled_code
+        entry.route_of_no_layer = self._route
         intercept.intercept_everywhere(self._intercepted, _traced)
         packages.watch_imports(self._note_package)
 

@@ -115,8 +115,6 @@ def candidates_of(backend: Backend, spec: CallSpec) -> tuple[list[Candidate], li
             raise
         fix = explain(f"{error} {one_line(error)}") or UNKNOWN
         return rejected("package", f"its kernel does not load: {one_line(error)}", fix)
-    if spec.return_lse and not found[0].kernel.returns_lse:
-        return rejected("lse", f"{backend.name} returns no log-sum-exp.", "Use efficient or fp32.")
     return found, []
 
 

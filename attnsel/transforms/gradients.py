@@ -104,8 +104,10 @@ def require_query_gradient(run: Run, request: Request) -> Result:
     return run(request)
 
 
-def no_second_derivatives(backend: str, reason: str) -> UnsupportedError:
-    rejection = Rejection(backend, "training", reason, "Use math, in eager code.")
+def no_second_derivatives(
+    backend: str, reason: str, fix: str = "Use math, in eager code."
+) -> UnsupportedError:
+    rejection = Rejection(backend, "training", reason, fix)
     return UnsupportedError(f"attnsel: {rejection}", [rejection])
 
 

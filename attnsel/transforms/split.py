@@ -46,7 +46,7 @@ def in_halves(
 def in_query_chunks(run: Run, request: Request) -> Result:
     """Keep a kernel that builds its score matrix to memory that is linear in the length."""
     batch, heads, length, _ = request.query.shape
-    step = max(1, SCORES_AT_ONCE // (batch * heads * request.key.shape[2]))
+    step = max(1, SCORES_AT_ONCE // max(1, batch * heads * request.key.shape[2]))
     if step >= length:
         return run(request)
 
