@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from attnsel.adapters.registry import register_backend
     from attnsel.diagnose.compare import compare
     from attnsel.dispatch.check import backends, check
+    from attnsel.provided.modules import provide
     from attnsel.routing.api import report, reset_backend, set_backend, use_backend
     from attnsel.routing.functional import attention, varlen_attention
 
@@ -29,6 +30,7 @@ __all__ = [
     "backends",
     "check",
     "compare",
+    "provide",
     "register_backend",
     "report",
     "reset_backend",
@@ -43,6 +45,7 @@ _NEEDS_TORCH = {
     "backends": "dispatch.check",
     "check": "dispatch.check",
     "compare": "diagnose.compare",
+    "provide": "provided.modules",
     "register_backend": "adapters.registry",
     "report": "routing.api",
     "reset_backend": "routing.api",

@@ -54,6 +54,13 @@ def _parser() -> argparse.ArgumentParser:
         "run", help="run an unedited script with all its SDPA calls routed", allow_abbrev=False
     )
     run.add_argument("--backend", default="auto", help="a name, or names with commas")
+    run.add_argument(
+        "--provide",
+        action="append",
+        default=[],
+        metavar="PACKAGES",
+        help="route these too, installed or not: flash_attn, sageattention, xformers, with commas",
+    )
     run.add_argument("-m", dest="is_module", action="store_true", help="the target is a module")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the script, then its arguments")
     return parser
@@ -74,7 +81,7 @@ def _launch(options: argparse.Namespace) -> int:
             raise UsageError("Name a script, as in `attnsel run --backend auto train.py`.")
         program = Program(words[0], options.is_module, words[1:])
         program.find()
-        Session(options.backend).open()
+        Session(options.backend, options.provide).open()
     except AttnselError as error:
         print(f"attnsel: {error}", file=sys.stderr)
         return 2

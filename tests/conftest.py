@@ -68,6 +68,26 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
+def provided(monkeypatch):
+    """All three packages, provided for this test alone."""
+    import attnsel
+    from attnsel.adapters import real_modules
+    from attnsel.provided.modules import _MODULES
+    from attnsel.routing import discovery
+
+    real = {name: real_modules.try_import(name) for name in _MODULES}
+    monkeypatch.setattr(real_modules, "_hidden", {})
+    monkeypatch.setattr(discovery, "_ATTENTION_NAMES", set(discovery._ATTENTION_NAMES))
+    attnsel.provide("flash_attn", "sageattention", "xformers")
+    yield {name: sys.modules[name] for name in _MODULES}
+    discovery._names_in.cache_clear()
+    for name, module in real.items():
+        del sys.modules[name]
+        if not isinstance(module, BaseException):
+            sys.modules[name] = module
+
+
+@pytest.fixture
 def marked_backends():
     """Backends x2 and x3, which scale the query so that a missed call changes the gradients."""
     from support import scaled_query

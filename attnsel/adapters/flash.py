@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from attnsel.adapters import sdpa_flash
+from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.limits import Reason
 from attnsel.core.platform import Platform, package
@@ -32,7 +32,7 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     if found.error is not None:
         source = f"torch, since flash-attn {found.version} does not load: {found.error}"
         return replace(sdpa_flash.load(platform, spec), source=source)
-    module = importlib.import_module(_PACKAGE.module)
+    module = import_real(_PACKAGE.module)
 
     def run(request: Request) -> Result:
         found = module.flash_attn_func(

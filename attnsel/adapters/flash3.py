@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-
 import torch
 
+from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
@@ -30,7 +29,7 @@ def _output(result: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
 
 def load_from(tag: str, requirement: Requirement, platform: Platform, spec: CallSpec) -> Kernel:
     """Versions 3 and 4 take the same keywords, although in different positions."""
-    module = importlib.import_module(requirement.module)
+    module = import_real(requirement.module)
 
     def run(request: Request) -> Result:
         result = module.flash_attn_func(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-
 import torch
 
+from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
@@ -24,7 +23,7 @@ _LIMITS = Limits(
 
 
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
-    module = importlib.import_module(_PACKAGE.module)
+    module = import_real(_PACKAGE.module)
     if not module.int8_attention_is_available(spec.device):
         raise RuntimeError("comfy-kitchen's extension has not loaded for this GPU.")
 

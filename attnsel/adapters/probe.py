@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
+from attnsel.adapters.real_modules import import_real
 from attnsel.advice.messages import one_line
 from attnsel.advice.target import installed_version as installed_version
 from attnsel.advice.target import parse_version, this_os, too_old
@@ -27,7 +27,7 @@ def probe_package(requirement: Requirement) -> Package | None:
     if version is None and requirement.shares_module:
         return None
     try:
-        module = importlib.import_module(requirement.module)
+        module = import_real(requirement.module)
     except (Exception, SystemExit) as error:
         missing = getattr(error, "name", None) if isinstance(error, ModuleNotFoundError) else None
         if version is None and f"{requirement.module}.".startswith(f"{missing}."):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
+from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability, package
@@ -135,11 +135,11 @@ def _tags(kernel: _SageKernel | None, release: int) -> Iterator[str]:
 
 
 def _load(named: _SageKernel | None, platform: Platform, spec: CallSpec) -> Kernel:
-    module, release = importlib.import_module(_PACKAGE.module), _fork_release(platform)
+    module, release = import_real(_PACKAGE.module), _fork_release(platform)
     usual = _usual_kernel(platform) or _TRITON
     kernel = (named or usual) if hasattr(module, "sageattn_qk_int8_pv_fp16_cuda") else None
     if kernel and kernel.extension:
-        importlib.import_module(f"sageattention.{kernel.extension}")  # the package hides a failure
+        import_real(f"sageattention.{kernel.extension}")  # the package hides a failure
     # sageattn also knows the options that its usual kernel needs on this GPU.
     name = f"sageattn_qk_int8_pv_{named.suffix}" if named and named != usual else "sageattn"
     function, tags = getattr(module, name), list(_tags(kernel, release))

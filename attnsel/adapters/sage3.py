@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-
 import torch
 
+from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
@@ -25,7 +24,7 @@ _LIMITS = Limits(
 
 
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
-    sageattn3 = importlib.import_module(_PACKAGE.module).sageattn3_blackwell
+    sageattn3 = import_real(_PACKAGE.module).sageattn3_blackwell
 
     def run(request: Request) -> Result:
         query, key, value = request.tensors

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
-
 import torch
 
 from attnsel.adapters import efficient
+from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
@@ -26,7 +25,7 @@ def _limits(platform: Platform, spec: CallSpec) -> Limits:
 
 
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
-    ops = importlib.import_module(_PACKAGE.module)
+    ops = import_real(_PACKAGE.module)
 
     def run(request: Request) -> Result:
         bias = ops.LowerTriangularMask() if request.is_causal else None

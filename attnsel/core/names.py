@@ -1,10 +1,10 @@
-"""The names of the built-in backends, and reading names as users write them. Needs no torch."""
+"""The names of backends and packages, and reading them as users write them. Needs no torch."""
 
 from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from attnsel.core.errors import UsageError, nearest
 
@@ -56,6 +56,8 @@ NO_ADAPTER = {
     "aiter_sage_hub": "sage",
 }
 """Their other names, each with what to use instead."""
+PROVIDED = ("flash_attn", "sageattention", "xformers")
+"""The packages that attnsel can stand in for."""
 _IGNORED = re.compile(r"""[\s_"'-]""")
 
 
@@ -101,3 +103,18 @@ def parse(choice: object, known: Mapping[str, str], origin: str = "") -> tuple[s
     if not names:
         raise UsageError(f"No backend is named{origin}. Give one, such as 'auto'.")
     return tuple(dict.fromkeys(names))
+
+
+def parse_packages(texts: Iterable[object]) -> tuple[str, ...]:
+    """The packages to provide, from names that may hold commas."""
+    known, choices = {spelling(each): each for each in PROVIDED}, ", ".join(PROVIDED)
+    found = []
+    for text in texts:
+        for word in filter(spelling, text.split(",")) if isinstance(text, str) else [text]:
+            name = known.get(spelling(word)) if isinstance(word, str) else None
+            if name is None:
+                raise UsageError(f"attnsel cannot provide {word!r}. Choose from {choices}.")
+            found.append(name)
+    if not found:
+        raise UsageError(f"No package is named to provide. Choose from {choices}.")
+    return tuple(dict.fromkeys(found))

@@ -15,6 +15,7 @@ FALLBACK = r'\["([\w.-]+)", "sdpa"\]'
 DECLARE_PADDING = r', or declare mask="padding" if only padding comes'
 RULE = r'rules=\{"(.+)": "fp32"\}'
 RETRY = r'on_nonfinite="retry"'
+PROVIDE = r'Call attnsel.provide\("(\w+)"\) before its code is imported'
 
 PYTHON: Respelling = {}
 COMMAND_LINE: Respelling = {
@@ -23,6 +24,7 @@ COMMAND_LINE: Respelling = {
     f"Pass (?={RETRY}|{RULE})": "Set ",
     RETRY: "ATTNSEL_ON_NONFINITE=retry",
     RULE: r'ATTNSEL_RULES="\1=fp32"',
+    PROVIDE: r"Pass --provide \1",
 }
 
 

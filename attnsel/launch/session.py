@@ -7,12 +7,13 @@ import importlib.util
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from attnsel.core import names
-from attnsel.core.errors import AttnselError
+from attnsel.core.errors import AttnselError, listed
 from attnsel.launch.restart import follow_restarts
-from attnsel.launch.torch_import import AfterTorch, not_loading
+from attnsel.launch.torch_import import AfterTorch, ImportsTorch, not_loading
 
 if TYPE_CHECKING:
     from attnsel.routing.process import WholeProcess
@@ -36,8 +37,9 @@ def _exit(error: AttnselError) -> NoReturn:
 
 
 class Session:
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, packages: Sequence[str]) -> None:
         self._backend, self._process = backend, os.getpid()
+        self._packages = names.parse_packages(packages) if packages else ()
         self._routing: WholeProcess | None = None
 
     def open(self) -> None:
@@ -48,9 +50,10 @@ class Session:
             self._require_known_names()
             if importlib.util.find_spec("torch") is None:
                 raise not_loading(ModuleNotFoundError("No module named 'torch'"))
-            sys.meta_path.insert(0, AfterTorch(self._start, _exit))
+            sys.meta_path[:0] = [AfterTorch(self._start, _exit), ImportsTorch(self._packages)]
         atexit.register(self._report)  # after the script's threads and its traceback
-        follow_restarts(["--backend", "".join(self._backend.split())], self._before_exec)
+        provide = [f"--provide={each}" for each in self._packages]
+        follow_restarts(["--backend", "".join(self._backend.split()), *provide], self._before_exec)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_sigterm)
             if sys.platform != "win32":
@@ -62,14 +65,18 @@ class Session:
             names.parse(override, names.BUILT_IN, f" in {names.VARIABLE}")
 
     def _start(self) -> None:
+        from attnsel.provided.modules import provide
         from attnsel.routing.process import WholeProcess
 
         try:
             self._routing = WholeProcess(self._backend)
             self._routing.start()
+            if self._packages:
+                provide(*self._packages)
         except AttnselError as error:
             _exit(error)
-        _say(f"attnsel: routing attention to {self._routing}.")
+        provided = f", and providing {listed(self._packages)}" if self._packages else ""
+        _say(f"attnsel: routing attention to {self._routing}{provided}.")
 
     def _report(self) -> None:
         if os.getpid() == self._process:

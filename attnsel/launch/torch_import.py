@@ -47,3 +47,24 @@ class AfterTorch(importlib.abc.MetaPathFinder):
 
         loader.exec_module = execute_and_start
         return spec
+
+
+class ImportsTorch(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """For a provided package that the script imports before torch, as the real one would."""
+
+    def __init__(self, packages: Sequence[str]) -> None:
+        self._packages = packages
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._packages or "torch" in sys.modules:
+            return None
+        return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
+        importlib.import_module("torch")  # routing starts, and provides the package
+        return sys.modules[spec.name]
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        """It is complete already."""

@@ -73,7 +73,8 @@ def _policies(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[La
         raise UsageError(
             f"{type(model).__name__} has no attention to route: none of its modules calls "
             "torch.nn.functional.scaled_dot_product_attention. Pass the model that holds the "
-            "attention layers, or call attnsel.attention where attention is written by hand."
+            "attention layers, or call attnsel.attention where attention is written by hand. "
+            "If it calls flash-attn, SageAttention or xformers, call attnsel.provide first."
         )
     for rule in rules:
         if not any(rule.matches(*each[:2]) for each in spellings.values()):

@@ -52,8 +52,8 @@ class _Pass:
         self._names = {each: name for name, each in model.named_modules(prefix=prefix)}
         self._warned: set[str] = set()
 
-    def _note(self, frame: types.FrameType | None, function: str) -> None:
-        """`function` is a package's, or nothing for SDPA."""
+    def _note(self, frame: types.FrameType | None, package: str = "", function: str = "") -> None:
+        """Of a call to a package's function, or else to SDPA."""
         found = None if intercept.is_interception_suspended() else _caller_among(self._names, frame)
         if found is None or (not function and found[0] in self._routed and not route_of(found[0])):
             return
@@ -63,7 +63,7 @@ class _Pass:
         name = name or type(module).__name__
         _found_clean.discard(self._model)
         if function:
-            packages.note_direct_call(record, name, function)
+            packages.note_direct_call(record, name, package, function)
         else:
             discovery.missed.setdefault(discovery.own_class(module), set()).add(method)
             record.note_not_routed(name, _MISSED, "Call set_backend again, which now includes it.")
@@ -74,12 +74,12 @@ class _Pass:
             sys.setprofile(None)
         elif event == "c_call":
             if argument is ops.SDPA and this_thread.route is None and not is_inside_layer():
-                self._note(frame, "")
+                self._note(frame)
         elif event == "call" and frame.f_code.co_name.startswith(packages.FUNCTIONS):
             caller = frame.f_back
             modules = [each.f_globals.get("__name__") if each else "" for each in (frame, caller)]
             if packages.is_package(modules[0]) and not packages.is_package(modules[1]):
-                self._note(caller, frame.f_code.co_name)
+                self._note(caller, str(modules[0]), frame.f_code.co_name)
 
 
 intercept.never_compile(_Pass.on_event.__code__)

@@ -8,14 +8,13 @@ import inspect
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import attnsel
 from attnsel.compat import intercept, ops
 from attnsel.routing.route import FUSED_LAYERS
 
@@ -51,6 +50,12 @@ class Layer(NamedTuple):
     """False if it is routed only so that all the instances of its class keep sharing one."""
 
 
+def add_attention_names(names: Iterable[str]) -> None:
+    """Code that uses one of these names reaches attnsel from now on."""
+    _ATTENTION_NAMES.update(names)
+    _names_in.cache_clear()
+
+
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> frozenset[str]:
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
@@ -82,8 +87,8 @@ def _referenced_by(function: types.FunctionType) -> Iterator[object]:
     for holder in found:  # helpers.attend(...), Helper.attend(...)
         if isinstance(holder, types.ModuleType | type) and not _is_torch(holder):
             yield from (vars(holder).get(name) for name in names)
-        if holder is attnsel and "attention" in names:
-            yield attnsel.attention  # it is imported on first use
+        if holder is (ours := sys.modules["attnsel"]) and "attention" in names:
+            yield ours.attention  # it is imported on first use
 
 
 def _is_torch(holder: types.ModuleType | type) -> bool:

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from attnsel.compat import intercept
+from attnsel.core.names import PROVIDED
+from attnsel.core.respelling import PYTHON, Respelling, respelled
 from attnsel.dispatch.report import Record
 
 _PACKAGES = (
@@ -33,11 +35,17 @@ def is_package(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _PACKAGES
 
 
-def note_direct_call(record: Record, layer: str, function: str) -> None:
-    record.note_not_routed(layer, f"calls {function} directly", "Put it on its SDPA branch.")
+def note_direct_call(
+    record: Record, layer: str, module: str, function: str, respelling: Respelling = PYTHON
+) -> None:
+    package, fix = module.partition(".")[0], "Put it on its SDPA branch."
+    if package in PROVIDED and "kvcache" not in function and ".cute" not in module:
+        provide = f'Call attnsel.provide("{package}") before its code is imported'
+        fix = respelled(f"{provide}, or put it on its SDPA branch.", respelling)
+    record.note_not_routed(layer, f"calls {function} directly", fix)
 
 
-def _noting(function: Any, note: Callable[[str], None]) -> Callable[..., Any]:
+def _noting(function: Any, note: Callable[[str, str], None]) -> Callable[..., Any]:
     @functools.wraps(function)
     def noted(*args: Any, **kwargs: Any) -> Any:
         if not (
@@ -45,13 +53,13 @@ def _noting(function: Any, note: Callable[[str], None]) -> Callable[..., Any]:
             or intercept.is_interception_suspended()
             or is_package(sys._getframe(1).f_globals.get("__name__"))
         ):
-            note(function.__name__)
+            note(function.__module__, function.__name__)
         return function(*args, **kwargs)
 
     return noted
 
 
-def _wrap_functions(module: types.ModuleType, note: Callable[[str], None]) -> None:
+def _wrap_functions(module: types.ModuleType, note: Callable[[str, str], None]) -> None:
     for name, value in list(vars(module).items()):
         if (
             name.startswith(FUNCTIONS)
@@ -62,7 +70,7 @@ def _wrap_functions(module: types.ModuleType, note: Callable[[str], None]) -> No
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, note: Callable[[str], None]) -> None:
+    def __init__(self, note: Callable[[str, str], None]) -> None:
         self._note = note
 
     def find_spec(
@@ -81,6 +89,6 @@ class _Finder(importlib.abc.MetaPathFinder):
         return spec
 
 
-def watch_imports(note: Callable[[str], None]) -> None:
-    """For `attnsel run`: call `note` with the function's name on each direct call from now on."""
+def watch_imports(note: Callable[[str, str], None]) -> None:
+    """For `attnsel run`: call `note` with the module and name of each function called directly."""
     sys.meta_path.insert(0, _Finder(note))

@@ -114,9 +114,9 @@ class WholeProcess:
             )
         return self._routes[self._compiled]
 
-    def _note_package(self, function: str) -> None:
+    def _note_package(self, module: str, function: str) -> None:
         route = self._route()
-        packages.note_direct_call(route.record, route.name, function)
+        packages.note_direct_call(route.record, route.name, module, function, COMMAND_LINE)
 
     def start(self) -> None:
         torch.backends.mha.set_fastpath_enabled(False)  # that path never calls SDPA

@@ -1,0 +1,1 @@
+"""The functions of flash-attn 2, SageAttention and xformers, as calls into attnsel."""
