@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnsel.advice.target import installed_version
+from attnsel.comfyui import install
 from attnsel.core.errors import AttnselError, UsageError
 from attnsel.diagnose import bench_text, doctor, doctor_text, wheels
 from attnsel.launch.program import Program
@@ -46,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         ("doctor", "show this machine and each backend's state", doctor.add_arguments),
         ("wheels", "print the install commands of the optional packages", wheels.add_arguments),
         ("bench", "measure each backend's time and error", _add_bench_arguments),
+        ("comfyui", "install the ComfyUI nodes", install.add_arguments),
     ):
         command = commands.add_parser(name, help=summary)
         add_arguments(command)
@@ -96,6 +98,9 @@ def _answer(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if options.command == "wheels":
         result = wheels.run(options)
         return result, wheels.render(result)
+    if options.command == "comfyui":
+        result = install.run(options)
+        return result, install.render(result)
     if options.json and options.markdown:
         raise UsageError("Pass either --json or --markdown.")
     _require_torch()

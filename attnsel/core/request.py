@@ -59,6 +59,8 @@ class Request:
     scale: float | None = None
     enable_gqa: bool = False
     return_lse: bool = False
+    exact: bool = False
+    """The model forbids a lossy backend for this call."""
     mask_read: bool = False
     reshaped: bool = False
     # A call with one of these becomes ordinary calls before it is planned.

@@ -26,6 +26,15 @@ COMMAND_LINE: Respelling = {
     RULE: r'ATTNSEL_RULES="\1=fp32"',
     PROVIDE: r"Pass --provide \1",
 }
+NODE: Respelling = {
+    FALLBACK: r"the rule *=\1,auto",
+    DECLARE_PADDING: "",
+    f"Pass (?={RETRY}|{RULE})": "On the node, set ",
+    RETRY: "on_nonfinite to retry",
+    RULE: r"the rule \1=fp32",
+    r"Run under torch\.autocast.*": "Choose auto, or run the model in bfloat16 or float16.",
+    "Switch it to its SDPA.*": "That is expected where another node takes the call.",
+}
 
 
 def respelled(fix: str, respelling: Respelling) -> str:

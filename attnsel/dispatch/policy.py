@@ -123,6 +123,13 @@ def without_mask_promise(policy: Policy) -> Policy:
     return policy_of(policy.names, None, policy.on_nonfinite, policy.training, policy.measure)
 
 
+def without_lossy(policy: Policy) -> Policy:
+    """Its exact backends, or else `auto`."""
+    names = ["auto" if name == "fast" else name for name in policy.names]
+    exact = [name for name in names if name == "auto" or registry.backend_named(name).exact]
+    return with_names(policy, tuple(exact) or ("auto",))
+
+
 def requested_policy(
     choice: BackendChoice,
     mask: MaskPromise = None,

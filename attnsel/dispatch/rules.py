@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -44,17 +45,21 @@ class Rule(NamedTuple):
         )
 
 
+def parse_rules(text: str, origin: str) -> dict[str, tuple[str, ...]]:
+    """From glob=backend, with a semicolon or a new line between rules."""
+    rules: dict[str, tuple[str, ...]] = {}
+    for part in filter(None, re.split(r"[;\n]", re.sub(r"""["']|[^\S\n]""", "", text))):
+        pattern, _, backend = part.rpartition("=")
+        if not pattern:
+            raise UsageError(f"{part!r}{origin} is not a rule. Write *.attn2=sdpa;*audio*=fp32.")
+        rules.setdefault(pattern, registry.parse_names(backend, origin))
+    return rules
+
+
 @functools.cache
 def _from_variable(text: str) -> tuple[Rule, ...]:
-    rules = []
-    for part in "".join(text.replace('"', "").replace("'", "").split()).split(";"):
-        pattern, _, backend = part.rpartition("=")
-        if part and not pattern:
-            raise UsageError(
-                f"{part!r} in {VARIABLE} is not a rule. Write *.attn2=sdpa;*audio*=fp32."
-            )
-        if part:
-            rules.append(Rule(pattern, registry.parse_names(backend, f" in {VARIABLE}"), True))
+    parsed = parse_rules("".join(text.split()), f" in {VARIABLE}")
+    rules = [Rule(pattern, names, True) for pattern, names in parsed.items()]
     announce(VARIABLE, ";".join(f"{r.pattern}={','.join(r.names)}" for r in rules), "rules")
     return tuple(rules)
 

@@ -15,7 +15,7 @@ from attnsel.dispatch.caller import Caller
 from attnsel.dispatch.context import Context, context_of
 from attnsel.dispatch.normalise import normalise, validate
 from attnsel.dispatch.plan import Plan, ReadMask, make_plan, plans, replay_plan
-from attnsel.dispatch.policy import Policy, policy_of, without_mask_promise
+from attnsel.dispatch.policy import Policy, policy_of, without_lossy, without_mask_promise
 from attnsel.masks.classify import with_mask_read
 from attnsel.selection.candidates import is_out_of_memory
 from attnsel.selection.describe import describe
@@ -31,6 +31,8 @@ def attend(
     """Run one call. Compiled code, which hides whether gradients are enabled, says so itself."""
     if request.segments is not None or request.window is not None:
         return _attend_in_parts(request, caller, policy, grad_enabled)
+    if request.exact and policy is not None:
+        policy = without_lossy(policy)
     context = context_of(request, caller, policy, grad_enabled)
     if context.recomputing:
         policy = context.policy

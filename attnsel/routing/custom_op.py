@@ -33,7 +33,7 @@ _SCHEMA = (
     f"({_TENSORS}, Tensor? layer_id, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k, *, int[]? window, float dropout_p, bool is_causal, "
     "float? scale, bool enable_gqa, str backend, bool[] needs_gradient, bool grad_enabled, "
-    "ScalarType? autocast) -> (Tensor, Tensor)"
+    "bool exact, ScalarType? autocast) -> (Tensor, Tensor)"
 )
 _BACKWARD_SCHEMA = (
     f"(Tensor gradient, {_TENSORS}, Tensor out, Tensor handle, bool[] needs_gradient) -> Tensor[]"
@@ -230,6 +230,7 @@ def attend(
     enable_gqa: bool = False,
     segments: Segments | None = None,
     window: Window | None = None,
+    exact: bool = False,
 ) -> torch.Tensor:
     """Run the call on `route`, or else on `backend`. Traceable."""
     count_traced_call()
@@ -249,6 +250,7 @@ def attend(
         None if route is None else route.layer_id,
         *((None, None, 0, 0) if segments is None else segments),
         window=window,
+        exact=exact,
         dropout_p=dropout_p,
         is_causal=is_causal,
         scale=scale,

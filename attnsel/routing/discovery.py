@@ -52,8 +52,9 @@ class Layer(NamedTuple):
 
 def add_attention_names(names: Iterable[str]) -> None:
     """Code that uses one of these names reaches attnsel from now on."""
-    _ATTENTION_NAMES.update(names)
-    _names_in.cache_clear()
+    if new := set(names) - _ATTENTION_NAMES:
+        _ATTENTION_NAMES.update(new)
+        _names_in.cache_clear()
 
 
 @functools.lru_cache(maxsize=4096)

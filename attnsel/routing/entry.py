@@ -103,20 +103,21 @@ def call(
     return_lse: bool = False,
     segments: Segments | None = None,
     window: Window | None = None,
+    exact: bool = False,
 ) -> Output:
     """In a routed layer, "auto" and None mean its backend. Elsewhere None means `attnsel run`'s."""
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    extras: dict[str, Any] = {"return_lse": return_lse, "segments": segments, "window": window}
+    extras: dict[str, Any] = {"segments": segments, "window": window, "exact": exact}
     if not torch.compiler.is_dynamo_compiling():
         run = _run_uncompiled if intercept.is_compiling_frames() else _run_eagerly
-        return run(backend, *arguments, scale, enable_gqa, **extras)
+        return run(backend, *arguments, scale, enable_gqa, return_lse=return_lse, **extras)
     choices: Any = backend if isinstance(backend, (list, tuple)) else [backend or ""]
     names = ",".join([each.name if isinstance(each, enum.Enum) else each for each in choices])
     route = current_route() if names in ("", "auto") else None
     if custom_op.can_take(*arguments) and not (return_lse or isinstance(scale, torch.Tensor)):
-        return custom_op.attend(route, names, *arguments, scale, enable_gqa, segments, window), None
-    is_plain = not return_lse and segments is None and window is None
+        return custom_op.attend(route, names, *arguments, scale, enable_gqa, **extras), None
+    is_plain = not (return_lse or exact) and segments is None and window is None
     if is_plain and names in ("", "auto", "fast", "sdpa"):
         count_traced_call()
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa), None
-    return _run_uncompiled(backend, *arguments, scale, enable_gqa, **extras)  # type: ignore[no-any-return]
+    return _run_uncompiled(backend, *arguments, scale, enable_gqa, return_lse=return_lse, **extras)  # type: ignore[no-any-return]

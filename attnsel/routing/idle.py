@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from attnsel.compat import intercept
+from attnsel.core.respelling import respelled
 from attnsel.dispatch.report import IDLE, Record, not_routed_message
 from attnsel.routing.intercept import count_traced_call
 from attnsel.routing.mode import LayerMode
@@ -30,7 +31,7 @@ def note_idle_pass(route: Route, class_name: str) -> None:
         route.record.idle_when_compiled = True
         _warn_while_tracing(class_name)
     elif not route.record.left_to_torch_when_compiled:  # such calls are not counted
-        route.record.note_not_routed(route.name, IDLE, _FIX, count=1)
+        route.record.note_not_routed(route.name, IDLE, respelled(_FIX, route.respelling), count=1)
 
 
 intercept.never_compile(note_idle_pass.__code__)

@@ -1,0 +1,1 @@
+"""The ComfyUI nodes, and the command that installs them."""

@@ -1,0 +1,254 @@
+"""The nodes against the contract of ComfyUI's hook, without ComfyUI, and `attnsel comfyui`."""
+
+import copy
+import json
+import sys
+import types
+
+import pytest
+import torch
+from support import DEVICE, error, math_attention, random_qkv, run_python, scaled_query
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+
+import attnsel
+from attnsel.cli import main
+from attnsel.comfyui.nodes import AttnselBackend, AttnselReport
+from attnsel.routing import discovery
+
+SLOT = "optimized_attention_override"
+
+
+def comfyuis_own(q, *_, **__):
+    return torch.zeros_like(q)
+
+
+def optimized_attention(*args, **kwargs):
+    hook = kwargs.get("transformer_options", {}).get(SLOT)
+    if hook is None:
+        return comfyuis_own(*args, **kwargs)
+    return hook(comfyuis_own, *args, **kwargs, _inside_attn_wrapper=True)
+
+
+class Attention(nn.Module):
+    def forward(self, *args, **kwargs):
+        return optimized_attention(*args, **kwargs)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attn, self.patched_in = Attention(), []
+
+    def forward(self, *args, **kwargs):
+        return (self.patched_in or [self.attn])[0](*args, **kwargs)
+
+
+class Patcher:
+    """What the nodes use of a ModelPatcher. Clones share the model."""
+
+    def __init__(self, model=None):
+        self.diffusion_model, self.model_options, self.wrappers = model or Model(), {}, {}
+
+    def clone(self):
+        clone = Patcher(self.diffusion_model)
+        clone.model_options, clone.wrappers = copy.deepcopy(self.model_options), {**self.wrappers}
+        return clone
+
+    def get_model_object(self, name):
+        return getattr(self, name)
+
+    def get_wrappers(self, *key):
+        return self.wrappers.get(key, [])
+
+    def remove_wrappers_with_key(self, *key):
+        self.wrappers.pop(key, None)
+
+    def add_wrapper_with_key(self, kind, key, wrapper):
+        self.wrappers[kind, key] = [*self.get_wrappers(kind, key), wrapper]
+
+    def sample(self, *args, model=None, **kwargs):
+        def run(guider):
+            options = {"transformer_options": {}, **self.model_options} | kwargs
+            return (self.diffusion_model if model is None else model)(*args, **options)
+
+        (wrapper,) = self.get_wrappers("sampler_sample", "attnsel") or [lambda f, g: f(g)]
+        with torch.inference_mode():
+            return wrapper(run, types.SimpleNamespace(inner_model=self))
+
+
+def with_backend(*args, model=None, **kwargs):
+    return AttnselBackend().patch(model or Patcher(), *args, **kwargs)[0]
+
+
+def rows(model):
+    (text,) = AttnselReport().show(model, None)["result"]
+    return [line.split()[:3] for line in text.splitlines()[2:]]
+
+
+def merged(x):
+    return x.transpose(1, 2).flatten(2)
+
+
+@pytest.fixture(autouse=True)
+def _like_comfyui(monkeypatch):
+    monkeypatch.setitem(sys.modules, "comfy.ldm.test", sys.modules[__name__])
+    monkeypatch.setattr(discovery, "_ATTENTION_NAMES", set(discovery._ATTENTION_NAMES))
+    attnsel.register_backend("lossy", scaled_query(2), exact=False)
+    torch._dynamo.reset()
+
+
+@pytest.fixture
+def call():
+    """The arguments of a plain call, and its results on an exact backend and on `lossy`."""
+    q, k, v = random_qkv(dtype=torch.float32, dim=8)
+    exact, lossy = (merged(math_attention(q * factor, k, v)) for factor in (1, 2))
+    return types.SimpleNamespace(args=(*map(merged, (q, k, v)), 2), exact=exact, lossy=lossy)
+
+
+@pytest.mark.parametrize("mask", [None, (50, 77), (2, 1, 77), (2, 50, 77), (2, 1, 1, 77)], ids=str)
+@pytest.mark.parametrize("skip_output_reshape", [False, True])
+@pytest.mark.parametrize(("skip_reshape", "kv_heads"), [(False, 2), (False, 1), (True, 1)])
+def test_layouts_masks_scale_and_grouped_heads(skip_reshape, kv_heads, skip_output_reshape, mask):
+    tensors = random_qkv(dtype=torch.float32, dim=8, kv_heads=kv_heads)
+    mask = mask and torch.randn(mask, device=DEVICE)
+    options = {"scale": 0.7, "enable_gqa": kv_heads == 1}
+    laid_out = tensors if skip_reshape else map(merged, tensors)
+    arguments = (*laid_out, 2, mask, None, skip_reshape, skip_output_reshape)
+    out = with_backend("sdpa").sample(*arguments, **options)
+    mask = mask[:, None] if mask is not None and mask.dim() == 3 else mask
+    expected = math_attention(*tensors, mask, **options)
+    assert error(out, expected if skip_output_reshape else merged(expected)) < 1e-5
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("passed", [{}, {"transformer_options": {}}], ids=["hook", "no-options"])
+@pytest.mark.parametrize(
+    "forbids", [{"low_precision_attention": False}, {"attn_precision": torch.float32}], ids=str
+)
+@pytest.mark.parametrize(("names", "exact"), [("lossy", "sdpa"), ("lossy,fp32", "fp32")])
+def test_a_call_may_forbid_lossy_backends(names, exact, forbids, passed, compiled, call):
+    patcher = with_backend(names)
+    model = torch.compile(patcher.diffusion_model, backend="aot_eager", fullgraph=True)
+    options = {"model": model if compiled else None, **passed}
+    assert error(patcher.sample(*call.args, **options, **forbids), call.exact) < 1e-5
+    assert rows(patcher)[0] == ["attn", exact, "1"]
+    assert error(patcher.sample(*call.args, **options), call.lossy) < 1e-5
+
+
+def test_fast_becomes_auto_for_such_a_call():
+    from attnsel.dispatch.policy import requested_policy, without_lossy
+
+    assert without_lossy(requested_policy("int8,fast,math")).names == ("auto", "math")
+
+
+def test_the_choice_is_gone_outside_its_branch_and_after_an_error(call):
+    plain, function = Patcher(), optimized_attention
+    first, second = (with_backend(name, model=plain) for name in ("lossy", "math"))
+    with pytest.raises(attnsel.AttnselError):
+        first.sample(*call.args, mask=torch.ones(3, 3))
+    assert error(second.sample(*call.args), call.exact) < 1e-5
+    assert error(first.sample(*call.args), call.lossy) < 1e-5
+    assert (rows(first), rows(second)) == ([["attn", "lossy", "1"]], [["attn", "math", "1"]])
+    assert not plain.sample(*call.args).any()
+    assert type(plain.diffusion_model.attn) is Attention and optimized_attention is function
+
+
+def test_a_controlnet_keeps_its_attention(call):
+    assert not with_backend("math").sample(*call.args, model=Model()).any()
+
+
+def test_attention_that_another_node_patches_in_is_routed(call):
+    patcher = with_backend("lossy")
+    patcher.diffusion_model.patched_in = [Attention()]
+    assert error(patcher.sample(*call.args), call.lossy) < 1e-5
+    assert ["Model", "lossy", "1"] in rows(patcher)
+
+
+def test_beneath_a_sparse_node(call):
+    def sparse(function, q, *args, mask=None, **kwargs):
+        return q if mask is None else ours(function, q, *args, mask=mask, **kwargs)
+
+    patcher = with_backend("lossy")
+    options = patcher.model_options["transformer_options"]
+    ours, options[SLOT] = options[SLOT], sparse
+    mask = torch.zeros(50, 77, device=DEVICE)
+    assert error(patcher.sample(*call.args, mask=mask), call.lossy) < 1e-5
+    with pytest.warns(UserWarning, match="expected where another node takes the call"):
+        assert patcher.sample(*call.args) is call.args[0]
+    assert rows(patcher) == [["attn", "not", "routed"]]
+
+
+def test_later_jobs_compile_nothing(call):
+    plain, counter = Patcher(), CompileCounter()
+    model = torch.compile(plain.diffusion_model, backend=counter, fullgraph=True)
+    for name, expected in [("lossy", call.lossy), ("math", call.exact), ("lossy", call.lossy)]:
+        out = with_backend(name, model=plain).sample(*call.args, model=model)
+        assert error(out, expected) < 1e-5
+    assert counter.frame_count == 1
+
+
+def test_rules_and_the_nan_guard_with_fixes_for_the_node(call):
+    attnsel.register_backend("nan", lambda q, *_, **__: q * torch.nan)
+    patcher = with_backend("math", "\n attn = nan, sdpa ;\r\n*=fp32", "retry")
+    assert error(patcher.sample(*call.args), call.exact) < 1e-5
+    assert rows(patcher)[:2] == [["attn", "nan", "1"], ["attn", "fp32", "1"]]
+    with pytest.raises(
+        attnsel.NonFiniteError, match="set on_nonfinite to retry, or the rule attn="
+    ):
+        with_backend("nan", on_nonfinite="raise").sample(*call.args)
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [("sdpa", "is not a rule"), ("*=sdap", "in the node's rules"), ("x=sdpa", "matches no")],
+)
+def test_a_wrong_rule_stops_at_the_node(rules, message):
+    with pytest.raises(attnsel.AttnselError, match=message):
+        with_backend("auto", rules)
+
+
+def test_the_menu_holds_what_works_and_other_choices_get_their_reason():
+    names = AttnselBackend.INPUT_TYPES()["required"]["backend"][0]
+    assert names[:3] == ["auto", "fast", "sdpa"]
+    for each in attnsel.backends():
+        verdict = AttnselBackend.VALIDATE_INPUTS(each.name)
+        assert (each.name in names) == (verdict is True) == each.available
+        assert each.available or each.rejections[0].reason in verdict
+    with pytest.raises(attnsel.AttnselError, match="Connect AttnselBackend"):
+        rows(Patcher())
+
+
+def test_the_command_writes_a_loader_once(tmp_path, capsys):
+    (tmp_path / "é ComfyUI/custom_nodes").mkdir(parents=True)
+    for written in (True, False):
+        assert main(["comfyui", str(tmp_path / "é ComfyUI"), "--json"]) == 0
+        result = json.loads(capsys.readouterr().out)
+        assert result["written"] is written
+    # Users keep this file, so what it imports must stay.
+    (loader,) = tmp_path.rglob("*.py")
+    assert "from attnsel.comfyui.nodes import NODE_CLASS_MAPPINGS" in loader.read_text()
+    program = "from attnsel_nodes import *; print(*NODE_CLASS_MAPPINGS)"
+    assert run_python("-c", program, paths=[loader.parent]).stdout.split() == [
+        "AttnselBackend",
+        "AttnselReport",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [
+        ("", "Did you mean"),
+        ("ComfyUI/custom_nodes", "Did you mean"),
+        ("no/such", "is not a folder"),
+        ("ComfyUI", "holds something else"),
+    ],
+)
+def test_a_wrong_folder_or_the_users_own_file_changes_nothing(folder, message, tmp_path, capsys):
+    mine = tmp_path / "ComfyUI/custom_nodes/attnsel_nodes.py"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    before = set(tmp_path.rglob("*"))
+    assert main(["comfyui", str(tmp_path / folder)]) == 2
+    assert message in capsys.readouterr().err
+    assert set(tmp_path.rglob("*")) == before and mine.read_text() == "mine"
