@@ -6,19 +6,22 @@ import os
 import sys
 import time
 import traceback
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from custom_models import Net, assert_close, step, step_with_scaled_query
 from diffusers import ContextParallelConfig, ParallelConfig
 from diffusers.models import attention_dispatch
-from support import ScaledQuery, error, math_attention, scaled_query
+from support import LOSSY_ERROR, ScaledQuery, error, math_attention, scaled_query
 from tiny_models import MODELS, run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import attnsel
+from attnsel.transforms import ring
 
 
 def wrapped(model, kind):
@@ -89,33 +92,108 @@ class Sharded(nn.Module):
         return attention_dispatch.dispatch_attention_fn(*tensors, parallel_config=config)
 
 
-def context_parallel(kind, backend, compiled=False):
-    def own_part(x, dim=1):
-        return x.tensor_split(dist.get_world_size(), dim)[dist.get_rank()]
+def own_part(x, dim=1):
+    return x.tensor_split(dist.get_world_size(), dim)[dist.get_rank()]
 
+
+def context_parallel(kind, backend, compiled=False):
     torch.manual_seed(0)
-    uneven, training = kind == "ring_anything", backend != "int8"
+    uneven, training = kind == "ring_anything", "int8" not in backend
     degrees = {"unified": {"ring_degree": 2, "ulysses_degree": 2}}.get(
-        kind, {f"{kind.split('_')[0]}_degree": 2} | ({kind: True} if uneven else {})
+        kind,
+        {f"{kind.split('_')[0]}_degree": dist.get_world_size()} | ({kind: True} if uneven else {}),
     )
     *whole, gradient = torch.randn(4, 2, 41 if uneven else 40, 4, 64).bfloat16()
     mask = None if uneven else torch.rand(2, 1, 1, 40) < 0.7
     layer = Sharded(**degrees)
     attnsel.set_backend(layer, backend)
     if compiled:
-        layer.compile(backend="aot_eager")
+        layer.compile(backend="aot_eager", fullgraph=kind != "ulysses")
     local = [own_part(x).clone().requires_grad_(training) for x in whole]
     whole = [x.requires_grad_() for x in whole]
     expected = math_attention(*(x.transpose(1, 2) for x in whole), mask).transpose(1, 2)
     for given in [None] if uneven else [mask, own_part(mask, 3)]:
         output = layer(*local, given)
-        assert error(output, own_part(expected)) < 0.016
+        assert error(output, own_part(expected)) < LOSSY_ERROR.get(backend, 0.016)
     if training:
         actual = torch.autograd.grad(output, local, own_part(gradient))
         wanted = torch.autograd.grad(expected, whole, gradient.double())
         assert max(map(error, actual, map(own_part, wanted))) < 0.016
     assert list(attnsel.report(layer).calls) == [backend]
     attnsel.reset_backend(layer)
+
+
+def ring_against_float64(case):
+    """Four ranks, with an odd number of heads."""
+    torch.manual_seed(0)
+    *whole, gradient = torch.randn(4, 2, 24, 5, 16)
+    kept = torch.arange(24) < torch.tensor([7, 20])[:, None, None, None]  # some blocks are empty
+    masks = {
+        "additive": torch.zeros(kept.shape).masked_fill(~kept, -10000),
+        "bias": torch.randn(2, 1, 1, 24),
+        "dense": torch.rand(2, 5, 24, 24) < 0.1,  # some rows are empty
+    }
+    mask = masks.get(case, kept)
+    layer, local = Sharded(ring_degree=4), [own_part(x).clone().requires_grad_() for x in whole]
+    attnsel.set_backend(layer, "sdpa", mask="padding" if case == "additive" else None)
+    call = (*local, own_part(mask, 2) if case == "dense" else mask)
+    with torch.autocast("cpu", enabled=case == "autocast"):
+        if "reentrant" in case:
+            output = checkpoint(layer, *call, use_reentrant=case == "reentrant")
+        else:
+            output = layer(*call)
+    assert attnsel.report(layer).calls == {"sdpa": 1 if case == "bias" else 3 * 4}
+    attnsel.set_backend(layer, "x2")  # the backward stays with its forward
+    output.backward(own_part(gradient))
+    whole = [x.requires_grad_() for x in whole]
+    expected = math_attention(*(x.transpose(1, 2) for x in whole), mask).transpose(1, 2)
+    expected.backward(gradient)
+    pairs = zip(
+        [output, *(x.grad for x in local)], [expected, *(x.grad for x in whole)], strict=True
+    )
+    assert max(error(x, own_part(y)) for x, y in pairs) < (0.016 if case == "autocast" else 1e-5)
+    assert output.dtype == (torch.bfloat16 if case == "autocast" else torch.float32)
+    attnsel.reset_backend(layer)
+
+
+def shards_held(backend):
+    """At the peak of a forward and after it, in shards of K and V, with the rank's own."""
+    query = torch.randn(1, 1, 4, 64, requires_grad=True)
+    key, value = (torch.randn(1, 4096, 4, 64, requires_grad=True) for _ in range(2))
+    layer = Sharded(ring_degree=4)
+    with attnsel.use_backend(layer, backend):
+        layer(query, key, value)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            output = layer(query, key, value)
+    events = [
+        each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"
+    ]
+    events.sort(key=lambda each: each.start_ns())
+    held = 1 + torch.tensor([each.nbytes() for each in events]).cumsum(0) / (2 * key.nbytes)
+    assert output.requires_grad
+    return float(held.max()), float(held[-1])
+
+
+def a_rank_holds_two_shards():
+    (peak, saved), gathered = shards_held("sdpa"), shards_held("x2")
+    assert peak < 2.01 and saved < 1.01, (peak, saved)
+    assert min(gathered) > 4, gathered
+
+
+def the_next_keys_travel_while_the_kernel_runs():
+    events, start = [], ring.start_shift
+
+    def start_shift(*args):
+        events.append("send")
+        wait = start(*args)
+        return lambda: events.append("wait") or wait()
+
+    layer = Sharded(ring_degree=4)
+    with attnsel.use_backend(layer, "sdpa"), mock.patch.object(ring, "start_shift", start_shift):
+        layer._attnsel.observer = lambda *_: events.append("kernel")
+        layer(*torch.randn(3, 1, 8, 1, 16))
+        layer._attnsel.observer = None
+    assert events == ["send", "kernel", "wait"] * 3 + ["kernel"]
 
 
 def whole_model(name, kind):
@@ -147,17 +225,25 @@ def whole_model(name, kind):
 
 
 WRAPPERS, ORDERS = ("ddp", "fsdp_blocks", "fsdp_layers"), ("before", "after", "compiled")
+RING_CASES = ("additive", "bias", "dense", "autocast", "reentrant", "non-reentrant")
 CASES = {
     2: [
         *((data_parallel, kind, order) for kind in WRAPPERS for order in ORDERS),
         *((whole_model, name, kind) for name in ("flux", "wan") for kind in ("ulysses", "ring")),
-        *((context_parallel, k, b) for k in ("ulysses", "ring") for b in ("flash", "math", "int8")),
+        *((context_parallel, "ulysses", name) for name in ("flash", "math", "int8")),
+        (context_parallel, "ring", "math"),
         (context_parallel, "ulysses", "flash", True),
         (context_parallel, "ring", "flash", True),
-        (context_parallel, "ring_anything", "flash"),
         (ranks_that_measure_differently,),
     ],
-    4: [(context_parallel, "unified", "flash")],
+    4: [
+        *((context_parallel, k, "flash") for k in ("unified", "ring", "ring_anything")),
+        *((context_parallel, "ring", name) for name in ("int8", "plain")),
+        (context_parallel, "ring_anything", "plain"),
+        *((ring_against_float64, each) for each in RING_CASES),
+        (a_rank_holds_two_shards,),
+        (the_next_keys_travel_while_the_kernel_runs,),
+    ],
 }  # fmt: skip
 
 
@@ -172,6 +258,7 @@ if __name__ == "__main__":
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", store, timeout, ranks, rank)
+    attnsel.register_backend("plain", scaled_query(1))  # it has no log-sum-exp
     attnsel.register_backend("x2", scaled_query(2))
     attnsel.register_backend("x3", scaled_query(3))
     for case in CASES[ranks]:

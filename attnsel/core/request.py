@@ -66,6 +66,9 @@ class Request:
     # A call with one of these becomes ordinary calls before it is planned.
     segments: Segments | None = None
     window: Window | None = None
+    ring: str = ""
+    """The name of the process group whose other ranks hold the rest of the keys."""
+    ring_is_uneven: bool = False
 
     @property
     def tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -57,6 +57,11 @@ class Policy:
         return self.names[0] in _ACCEPT_TORCH
 
     @property
+    def returns_lse(self) -> bool:
+        named = (registry.backend_named(name) for name in self.names if name not in AUTOMATIC)
+        return all(backend.returns_lse for backend in named)
+
+    @property
     def falls_through(self) -> bool:
         return len(self.names) > 1 or self.automatic
 

@@ -22,7 +22,7 @@ class _Log:
     """The calls of one checkpoint's forward, in order."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Hashable, Plan]] = []
+        self.calls: list[tuple[tuple[Hashable, Hashable], Plan]] = []
         self.callers: set[Caller] = set()
         """Kept alive for a compiled recompute, which finds its caller by id, even after a reset."""
         self._backward, self._next = -1, 0
@@ -61,6 +61,14 @@ def enclosing_checkpoints() -> list[checkpoint.Checkpoint]:
         return []
     _prove_search()
     return [each for each in checkpoint.enclosing(_LAYER_MODULE) if each.kind != "custom op"]
+
+
+def policy_in_force(caller: Caller, policy: Policy | None) -> Policy | None:
+    """`policy`, or in a recompute the one that the layer had in the forward."""
+    found = enclosing_checkpoints() if checkpoint.may_be_in_checkpoint() else []
+    identity = found[-1].identity if found and found[-1].recomputing else None
+    calls = _logs[identity].calls if identity in _logs else []
+    return next((plan.policy for (module, _), plan in calls if module == caller.module), policy)
 
 
 def _random_savepoint(device: torch.device) -> Callable[[], None]:
@@ -108,7 +116,9 @@ class Checkpoints:
         return self._found[-1].identity is not None
 
     def require_routable(self, policy: Policy, grad_enabled: bool) -> None:
-        inside = [each for each in self._found if each.inside_layer]
+        # Ring attention's own backward knows its layer.
+        others = [each for each in self._found if not hasattr(each.identity, "stays_routed")]
+        inside = [each for each in others if each.inside_layer]
         kinds = {each.kind for each in inside if each.training}
         if "reentrant" in kinds or ("non-reentrant" in kinds and grad_enabled):
             reason = (

@@ -16,9 +16,11 @@ from attnsel.dispatch.context import Context, context_of
 from attnsel.dispatch.normalise import normalise, validate
 from attnsel.dispatch.plan import Plan, ReadMask, make_plan, plans, replay_plan
 from attnsel.dispatch.policy import Policy, policy_of, without_lossy, without_mask_promise
+from attnsel.dispatch.replay import policy_in_force
 from attnsel.masks.classify import with_mask_read
 from attnsel.selection.candidates import is_out_of_memory
 from attnsel.selection.describe import describe
+from attnsel.transforms.ring import around_ring
 from attnsel.transforms.varlen import within_segments
 from attnsel.transforms.window import within_window
 
@@ -31,6 +33,8 @@ def attend(
     """Run one call. Compiled code, which hides whether gradients are enabled, says so itself."""
     if request.segments is not None or request.window is not None:
         return _attend_in_parts(request, caller, policy, grad_enabled)
+    if request.ring:
+        return _attend_around_ring(request, caller, policy, grad_enabled)
     if request.exact and policy is not None:
         policy = without_lossy(policy)
     context = context_of(request, caller, policy, grad_enabled)
@@ -55,6 +59,14 @@ def _attend_in_parts(
     if request.segments is not None:
         return within_segments(each, request)
     return within_window(each, request, takes_masks=policy is None or policy.starts_with_torch)
+
+
+def _attend_around_ring(
+    request: Request, caller: Caller, policy: Policy | None, grad_enabled: bool
+) -> Result:
+    policy = policy_in_force(caller, policy)
+    each = functools.partial(attend, caller=caller, policy=policy, grad_enabled=grad_enabled)
+    return around_ring(each, request, has_lse=policy is None or policy.returns_lse)
 
 
 def _run_with_lse(

@@ -123,6 +123,12 @@ def classify(mask: torch.Tensor, queries: int, keys: int) -> Mask | Literal["cau
     return found
 
 
+def padding_as_bools(mask: torch.Tensor) -> torch.Tensor:
+    """A float mask with one row, as bools unless it is a bias."""
+    is_bias = mask.requires_grad or isinstance(classify(mask, 1, mask.shape[3]), Dense)
+    return mask if is_bias else _kept(mask)
+
+
 def with_mask_read(request: Request) -> Request:
     """The same call, with its mask in the narrowest type that means the same."""
     assert request.mask is not None

@@ -33,7 +33,7 @@ _SCHEMA = (
     f"({_TENSORS}, Tensor? layer_id, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k, *, int[]? window, float dropout_p, bool is_causal, "
     "float? scale, bool enable_gqa, str backend, bool[] needs_gradient, bool grad_enabled, "
-    "bool exact, ScalarType? autocast) -> (Tensor, Tensor)"
+    "bool exact, str ring, bool ring_is_uneven, ScalarType? autocast) -> (Tensor, Tensor)"
 )
 _BACKWARD_SCHEMA = (
     f"(Tensor gradient, {_TENSORS}, Tensor out, Tensor handle, bool[] needs_gradient) -> Tensor[]"
@@ -231,6 +231,8 @@ def attend(
     segments: Segments | None = None,
     window: Window | None = None,
     exact: bool = False,
+    ring: str = "",
+    ring_is_uneven: bool = False,
 ) -> torch.Tensor:
     """Run the call on `route`, or else on `backend`. Traceable."""
     count_traced_call()
@@ -251,6 +253,8 @@ def attend(
         *((None, None, 0, 0) if segments is None else segments),
         window=window,
         exact=exact,
+        ring=ring,
+        ring_is_uneven=ring_is_uneven,
         dropout_p=dropout_p,
         is_causal=is_causal,
         scale=scale,

@@ -12,7 +12,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from attnsel.compat import intercept
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Request, Segments, Window
+from attnsel.core.request import Request
 from attnsel.dispatch.caller import NO_LAYER
 from attnsel.dispatch.policy import BackendChoice, requested_policy
 from attnsel.dispatch.run import attend
@@ -101,13 +101,13 @@ def call(
     enable_gqa: bool = False,
     *,
     return_lse: bool = False,
-    segments: Segments | None = None,
-    window: Window | None = None,
-    exact: bool = False,
+    **extras: Any,
 ) -> Output:
-    """In a routed layer, "auto" and None mean its backend. Elsewhere None means `attnsel run`'s."""
+    """In a routed layer, "auto" and None mean its backend. Elsewhere None means `attnsel run`'s.
+
+    `extras` are the fields of a Request that SDPA has no argument for.
+    """
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    extras: dict[str, Any] = {"segments": segments, "window": window, "exact": exact}
     if not torch.compiler.is_dynamo_compiling():
         run = _run_uncompiled if intercept.is_compiling_frames() else _run_eagerly
         return run(backend, *arguments, scale, enable_gqa, return_lse=return_lse, **extras)
@@ -116,7 +116,7 @@ def call(
     route = current_route() if names in ("", "auto") else None
     if custom_op.can_take(*arguments) and not (return_lse or isinstance(scale, torch.Tensor)):
         return custom_op.attend(route, names, *arguments, scale, enable_gqa, **extras), None
-    is_plain = not (return_lse or exact) and segments is None and window is None
+    is_plain = not (return_lse or any(extras.values()))
     if is_plain and names in ("", "auto", "fast", "sdpa"):
         count_traced_call()
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa), None

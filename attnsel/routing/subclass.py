@@ -17,8 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from attnsel.core.errors import UsageError
-from attnsel.integrations import context_parallel
-from attnsel.routing.mode import is_inside_layer
+from attnsel.routing import context_parallel
 from attnsel.routing.route import Route
 from attnsel.routing.scope import Target, routed_method
 
@@ -82,7 +81,7 @@ def _subclass(base: Any) -> Any:
             return base.__deepcopy__(self, memo)  # type: ignore[no-any-return]
         clone = memo[id(self)] = object.__new__(type(self))
         clone.__setstate__(copy.deepcopy(base.__getstate__(self), memo))
-        context_parallel.serve(clone, is_inside_layer)
+        context_parallel.serve(clone)
         return clone
 
     def set_attribute(self: nn.Module, name: str, value: object) -> None:
@@ -136,7 +135,7 @@ def routed_class(module: nn.Module, methods: Iterable[str]) -> Any:
 def attach(module: nn.Module, name: str, routed: Any) -> Route:
     if _own_class(module) is not routed:
         _set_class(module, routed)
-    context_parallel.serve(module, is_inside_layer)
+    context_parallel.serve(module)
     route = vars(module)[_ROUTE] = route_of(module) or Route(module, name)
     return route
 
