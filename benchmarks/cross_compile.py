@@ -9,6 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from attnsel.kernels import training
 from attnsel.kernels.variants import GpuInfo, Variant
 
 
@@ -20,8 +21,9 @@ def compile_for(
     causal: bool,
     masked: bool,
     lse: bool = False,
+    backward: bool = False,
 ) -> list[Any]:
-    """Triton's compiled kernels in the order of their launch, so attention's is last."""
+    """Triton's compiled kernels in the order of their launch, so attention's are last."""
     driver = mock.Mock(
         get_current_device=lambda: gpu.capability,  # Triton keeps kernels for each device
         get_current_target=lambda: GPUTarget(
@@ -37,5 +39,9 @@ def compile_for(
     tensor = torch.zeros(1, 2, 16, head_dim, dtype=dtype)
     keep = torch.ones(1, 16, dtype=torch.bool) if masked else None
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        variant(tensor, tensor, tensor, keep, causal, 1.0, torch.zeros(1, 2, 16) if lse else None)
+        call = (tensor, tensor, tensor, keep, causal, 1.0)
+        if backward:
+            training.backward(variant, training.forward(variant, *call), tensor, causal, 1.0)
+        else:
+            variant(*call, torch.zeros(1, 2, 16) if lse else None)
     return compiled

@@ -97,7 +97,8 @@ def _backend_row(backend: Backend) -> list[str]:
     cards = sm(oldest) + (f" to {sm(newest)}" if newest else "+") if oldest else "NVIDIA"
     names = {"cuda": cards, "rocm": "ROCm", "cpu": "CPU"}
     dtypes = [dtype_name(dtype) for dtype in limits.dtypes or ["any"]]
-    features = (limits.dense_mask, limits.backward and backend.exact, limits.dropout)
+    has_backward = limits.backward and (backend.exact or backend.trains_lossily)
+    features = (limits.dense_mask, has_backward, limits.dropout)
     return [
         f"`{backend.name}`",
         backend.label + ("" if backend.exact else "; lossy"),

@@ -422,6 +422,6 @@ def test_fast_loads_only_the_int8_kernels_that_can_win(capability, timed, monkey
     machine = attnsel.Platform(accelerator="cuda", gpus=[attnsel.Gpu("GPU", capability)])
     ours = [int8.BACKEND, int8.FP8_BACKEND, int8.FULL_BACKEND]
     monkeypatch.setattr(ranking, "hardware_of", lambda device: machine)
-    monkeypatch.setattr(ranking, "competitors", lambda spec, lossy: ours)
+    monkeypatch.setattr(ranking, "competitors", lambda spec, name: ours)
     monkeypatch.setattr(ranking, "candidates_of", candidates_of)
-    assert [each.name for each in ranking._competing(CallSpec(), True)[0]] == timed
+    assert [each.name for each in ranking._competing(CallSpec(), "fast")[0]] == timed

@@ -181,7 +181,9 @@ def test_every_name_that_other_programs_store_is_accepted_or_has_a_stand_in():
             assert parse_names(str(error).partition(". Use ")[2].rstrip("."))
 
 
-@pytest.mark.parametrize("name", ["flex", "Kitchen", "int8_full", "flash_hub", "aiter", "split"])
+@pytest.mark.parametrize(
+    "name", ["flex", "Kitchen", "int8_full", "fast_train", "flash_hub", "aiter", "split"]
+)
 def test_a_program_keeps_its_own_meaning_of_a_name_that_was_once_free(name):
     ones = torch.ones(1, 1, 4, 8)
     attnsel.register_backend(name, lambda q, k, v, **_: v * 2)

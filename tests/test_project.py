@@ -21,7 +21,7 @@ def test_the_docs_cover_every_backend_alias_and_public_name():
     backends, api = (
         (ROOT / "docs" / page).read_text("utf-8") for page in ("backends.md", "api.md")
     )
-    assert list(ALIASES) == [*AUTOMATIC, *(backend.name for backend in registry.BUILT_IN)]
+    assert set(ALIASES) == {*AUTOMATIC, *(backend.name for backend in registry.BUILT_IN)}
     names = [name for each in registry.BUILT_IN for name in (each.name, *ALIASES[each.name])]
     assert [name for name in names if f"`{name}`" not in backends] == []
     assert [name for name in attnsel.__all__ if not re.search(rf"\b{name}\b", api)] == []

@@ -55,6 +55,19 @@ def data_parallel(kind, order):
         attnsel.reset_backend(model) if factor == 2 else attnsel.set_backend(model, "x3")
 
 
+def int8_train_in(kind):
+    def gradients(model, rank):
+        x = torch.randn(1, 70, 8, generator=torch.Generator().manual_seed(rank))
+        with torch.autocast("cpu", torch.bfloat16):
+            model(x).float().square().sum().backward()
+        return torch.cat([x.flatten() for x in unsharded([p.grad for p in model.parameters()])])
+
+    model, plain = wrapped(Net(), kind), wrapped(Net(), kind)
+    attnsel.set_backend(model, "int8_train", training=True)
+    assert 0 < error(*(gradients(each, dist.get_rank()) for each in (model, plain))) < 0.03
+    assert attnsel.report(model).calls == {"int8_train": 2}
+
+
 def ranks_that_measure_differently():
     def slow_on_one_rank(*tensors, **options):
         time.sleep(0.02 * dist.get_rank())
@@ -98,7 +111,7 @@ def own_part(x, dim=1):
 
 def context_parallel(kind, backend, compiled=False):
     torch.manual_seed(0)
-    uneven, training = kind == "ring_anything", "int8" not in backend
+    uneven, training = kind == "ring_anything", backend != "int8"
     degrees = {"unified": {"ring_degree": 2, "ulysses_degree": 2}}.get(
         kind,
         {f"{kind.split('_')[0]}_degree": dist.get_world_size()} | ({kind: True} if uneven else {}),
@@ -118,7 +131,7 @@ def context_parallel(kind, backend, compiled=False):
     if training:
         actual = torch.autograd.grad(output, local, own_part(gradient))
         wanted = torch.autograd.grad(expected, whole, gradient.double())
-        assert max(map(error, actual, map(own_part, wanted))) < 0.016
+        assert max(map(error, actual, map(own_part, wanted))) < LOSSY_ERROR.get(backend, 0.016)
     assert list(attnsel.report(layer).calls) == [backend]
     attnsel.reset_backend(layer)
 
@@ -234,6 +247,7 @@ CASES = {
         (context_parallel, "ring", "math"),
         (context_parallel, "ulysses", "flash", True),
         (context_parallel, "ring", "flash", True),
+        *((int8_train_in, kind) for kind in WRAPPERS[:2]),
         (ranks_that_measure_differently,),
     ],
     4: [

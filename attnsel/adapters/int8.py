@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from packaging.version import Version
@@ -17,6 +18,9 @@ from attnsel.core.progress import announce_wait
 from attnsel.core.request import Request, Result
 from attnsel.core.spec import HALF, CallSpec
 from attnsel.kernels.scheme import ValueFormat
+
+if TYPE_CHECKING:
+    from attnsel.kernels.variants import KernelKey
 
 _TRITON = Requirement("triton", "triton", "jit")
 _OLDEST_TRITON = "3.3"
@@ -46,6 +50,14 @@ def _slower_than(values: ValueFormat, platform: Platform) -> tuple[Backend, ...]
     )
 
 
+def kernel_key(spec: CallSpec, values: ValueFormat) -> KernelKey:
+    from attnsel.kernels.variants import KernelKey
+
+    dtype, head_dim = getattr(torch, spec.cast_dtypes[0]), -(-spec.head_dim // 8) * 8
+    forms = (spec.causal, spec.mask is not None, spec.return_lse)
+    return KernelKey(spec.device, dtype, head_dim, values, *forms)
+
+
 def _backend(name: str, label: str, values: ValueFormat) -> Backend:
     def limits(platform: Platform, spec: CallSpec) -> Limits:
         return Limits(
@@ -60,7 +72,7 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
     def load(platform: Platform, spec: CallSpec) -> Kernel:
         announce_wait(spec.device.type)
         from attnsel.kernels.op import attend, int8_attention
-        from attnsel.kernels.variants import KernelKey, verified_variant
+        from attnsel.kernels.variants import verified_variant
 
         def run(request: Request) -> Result:
             keep = None if request.mask is None else request.mask.tensor.flatten(1)
@@ -72,16 +84,7 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
             op = int8_attention if spec.opaque or state.dispatch_modes() else attend
             return Result(op(*arguments))
 
-        key = KernelKey(
-            spec.device,
-            getattr(torch, spec.cast_dtypes[0]),
-            -(-spec.head_dim // 8) * 8,
-            values,
-            spec.causal,
-            spec.mask is not None,
-            spec.return_lse,
-        )
-        variant, failures = verified_variant(key)
+        variant, failures = verified_variant(kernel_key(spec, values))
         if variant is None:
             raise RuntimeError("; ".join(failures))
         source = ", since ".join([variant.name, *failures])

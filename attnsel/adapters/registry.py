@@ -16,6 +16,7 @@ from attnsel.adapters import (
     flex,
     fp32,
     int8,
+    int8_train,
     kitchen,
     sage,
     sage3,
@@ -46,6 +47,7 @@ BUILT_IN = (
     int8.BACKEND,
     int8.FP8_BACKEND,
     int8.FULL_BACKEND,
+    int8_train.BACKEND,
     kitchen.BACKEND,
     flex.BACKEND,
     sage3.BACKEND,
@@ -64,8 +66,13 @@ def backend_named(name: str) -> Backend:
     return _backends[name]
 
 
+def is_automatic(name: str) -> bool:
+    """A program may have registered a backend of its own as fast_train."""
+    return name in names.AUTOMATIC and name not in _backends
+
+
 def parse_names(choice: object, origin: str = "") -> tuple[str, ...]:
-    if isinstance(choice, str) and (choice in _backends or choice in names.AUTOMATIC):
+    if isinstance(choice, str) and (choice in _backends or choice in ("auto", "fast")):
         return (choice,)
     return names.parse(choice, _names, origin)
 

@@ -72,12 +72,12 @@ def _import_packages(backend: Backend, spec: CallSpec) -> Rejection | None:
     return None
 
 
-def _competing(spec: CallSpec, lossy: bool) -> tuple[list[Candidate], list[Rejection]]:
+def _competing(spec: CallSpec, name: str) -> tuple[list[Candidate], list[Rejection]]:
     """Those that fit the call, and why the other installed backends do not."""
     found: list[Candidate] = []
     skipped: list[Rejection] = []
     machine = hardware_of(spec.device)
-    for backend in sorted(competitors(spec, lossy), key=lambda b: len(b.slower_than(machine))):
+    for backend in sorted(competitors(spec, name), key=lambda b: len(b.slower_than(machine))):
         if any(each.backend in backend.slower_than(machine) for each in found):
             continue
         crash = _import_packages(backend, spec)
@@ -101,10 +101,7 @@ def _measuring(device: torch.device, may_draw: bool) -> Iterator[None]:
     _is_measuring = True
     try:
         with (
-            state.autograd_inside_op(),
-            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
-            # The device's backward thread may itself be waiting for the lock.
-            torch.autograd.set_multithreading_enabled(False),
+            timing.own_autograd(),
             torch.cuda.device(device if device.type == "cuda" else -1),
             timing.keeping_random_state(device, may_draw),
         ):
@@ -134,12 +131,13 @@ def _measure(candidates: list[Candidate], request: Request, spec: CallSpec, trie
     return _Timings(seconds, benchmark.dropped, text, tries if benchmark.ran_out_of_memory else 0)
 
 
-def rank(request: Request, spec: CallSpec, lossy: bool) -> Ranking:
+def rank(request: Request, spec: CallSpec, name: str) -> Ranking:
     """The first call of each kind is measured."""
-    lossy = lossy and (spec.device.type == "cpu" or spec.operations >= _LEAST_FOR_LOSSY)
-    if lossy and not spec.training:
+    if spec.device.type != "cpu" and spec.operations < _LEAST_FOR_LOSSY:
+        name = "auto"
+    if name != "auto" and not spec.training:
         announce_wait(spec.device.type)
-    candidates, skipped = _competing(spec, lossy)
+    candidates, skipped = _competing(spec, name)
     if [each.backend.exact for each in candidates] in ([], [True]):
         return Ranking([], skipped)
     labels = tuple(each.label for each in candidates)

@@ -11,6 +11,8 @@ from typing import TypeVar
 
 import torch
 
+from attnsel.compat import state
+
 _T = TypeVar("_T")
 
 
@@ -57,3 +59,15 @@ def milliseconds(
     for name in in_turns(list(candidates), 4 if slow else rounds):
         times[name].append(seconds_per_call(candidates[name], repeats[name], device))
     return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+
+
+@contextlib.contextmanager
+def own_autograd() -> Iterator[None]:
+    """A backward inside the user's forward, which saves nothing into their checkpoints."""
+    with (
+        state.autograd_inside_op(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        # The device's backward thread may itself be waiting for us.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield

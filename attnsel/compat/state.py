@@ -178,3 +178,8 @@ def autograd_inside_op() -> Iterator[None]:
     included = required("_C._dispatch_tls_local_include_set")()
     with required("_C._ForceDispatchKeyGuard")(included, excluded), torch.enable_grad():
         yield
+
+
+def process_group(name: str) -> object:
+    """Compiled code can pass a group only by its name."""
+    return required("distributed.distributed_c10d._resolve_process_group")(name)

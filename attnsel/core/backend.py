@@ -98,6 +98,8 @@ class Backend:
     load: Callable[[Platform, CallSpec], Kernel]
     """Called only for a call within the limits. Whatever it raises becomes a rejection."""
     exact: bool = True
+    trains_lossily: bool = False
+    """It has a backward although it is not exact. Of the automatic names, `fast_train` times it."""
     requirements: tuple[Requirement, ...] = ()
     other_reasons: Callable[[Platform, CallSpec], Iterable[Reason]] | None = None
     """Replaces the check that every requirement works."""
@@ -119,7 +121,7 @@ class Backend:
 
     def rejections(self, platform: Platform, spec: CallSpec) -> list[Rejection]:
         limits = self.limits(platform, spec)
-        if not self.exact:
+        if not (self.exact or self.trains_lossily):
             limits = replace(limits, backward=False)
         found = list(reasons_against(self.name, limits, platform, spec))
         if spec.return_lse and not self.returns_lse:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from attnsel.core.errors import UsageError, nearest
 
 VARIABLE = "ATTNSEL_BACKEND"
-AUTOMATIC = ("auto", "fast")
+AUTOMATIC = ("auto", "fast", "fast_train")
 _RESERVED_ALIASES: dict[str, tuple[str, ...]] = {
     "auto": (),
     "fast": (),
@@ -32,6 +32,8 @@ _RESERVED_ALIASES: dict[str, tuple[str, ...]] = {
 # Programs may already register the names from here on, and then keep their own meaning of them.
 ALIASES = _RESERVED_ALIASES | {
     "int8_full": (),
+    "int8_train": (),
+    "fast_train": (),
     "kitchen": ("comfy_kitchen", "comfy_kitchen_int8"),
     "flex": ("flex_attention",),
     "sage3": ("sageattn3", "sage_attention_3", "sageattn3_blackwell", "sage_blackwell_hub"),

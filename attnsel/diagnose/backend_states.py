@@ -79,6 +79,6 @@ def examine(backend: Backend) -> dict[str, Any]:
         "state": state,
         "details": details + others,
         "exact": backend.exact,
-        "automatic": backend.competes != "never",
+        "automatic": backend.competes != "never" and not backend.trains_lossily,
         "packages": [dataclasses.asdict(each) for each in platform.packages],
     }

@@ -19,7 +19,6 @@ from attnsel.advice.messages import one_line
 from attnsel.advice.target import installed_version
 from attnsel.autotune import timing
 from attnsel.core.errors import UnsupportedError, UsageError, nearest
-from attnsel.core.names import AUTOMATIC
 from attnsel.core.platform import Platform
 from attnsel.diagnose import accuracy, bench_text
 from attnsel.diagnose.accuracy import Shape, Tensors
@@ -58,8 +57,8 @@ def parse_shape(text: str) -> Shape:
 
 
 def _is_exact(name: str, train: bool) -> bool:
-    if name in AUTOMATIC:
-        return train or name == "auto"
+    if registry.is_automatic(name):
+        return name == "auto" or (train and name == "fast")
     return registry.backend_named(name).exact
 
 
@@ -126,7 +125,8 @@ def run(
     if names:
         names = registry.parse_names(list(names))
     else:
-        usual = (b.name for b in registry.all_backends() if b.name not in _ONLY_WHEN_NAMED)
+        wanted = (each for each in registry.all_backends() if train or not each.trains_lossily)
+        usual = (each.name for each in wanted if each.name not in _ONLY_WHEN_NAMED)
         names = [name for name in usual if not check(name, training=train)]
     dtype = dtype or accuracy.default_half(accuracy.default_device())
     rows = []

@@ -42,7 +42,7 @@ def verdict(rows: list[Row], train: bool) -> str:
         parts.append(f"Do not use {listed(wrong, 'or')}: the results are wrong.")
     if not sound:
         return " ".join([*parts, "No backend could be timed. `attnsel doctor` shows what works."])
-    name = "auto" if train or all(row["exact"] for row in sound) else "fast"
+    name = "auto" if all(row["exact"] for row in sound) else "fast_train" if train else "fast"
     return " ".join([*parts, f'In a model, "{name}" measures and chooses for you.'])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 import torch
@@ -15,8 +15,7 @@ from attnsel.advice.messages import one_line
 from attnsel.autotune import timing, verify
 from attnsel.compat import state
 from attnsel.core.errors import UnsupportedError, UsageError
-from attnsel.core.names import AUTOMATIC
-from attnsel.core.request import Request
+from attnsel.core.request import Request, Run
 from attnsel.diagnose.comparison import Comparison, LayerResult
 from attnsel.dispatch import run
 from attnsel.dispatch.caller import NO_LAYER
@@ -32,13 +31,29 @@ _SECONDS_TO_TIME = 0.02
 _ROWS = 64
 
 
-def _run(backend: str, request: Request, training: bool) -> torch.Tensor:
-    return run.run(request, NO_LAYER, policy_of((backend,)), Context(training=training)).out
+def _runner(backend: str, training: bool) -> Run:
+    context = Context(training=training)
+    return functools.partial(
+        run.run, caller=NO_LAYER, policy=policy_of((backend,)), context=context
+    )
+
+
+def _sampled(
+    attend: Callable[[Request], torch.Tensor], request: Request, gradients: bool
+) -> list[torch.Tensor]:
+    """The sampled rows, and perhaps dq, dk and dv for a seeded gradient on them."""
+    with torch.set_grad_enabled(gradients):
+        leaves = [x.detach().requires_grad_(gradients) for x in request.tensors]
+        output = attend(request.with_tensors(*leaves))
+    if not gradients:
+        return [output]
+    seeded = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return [output.detach(), *torch.autograd.grad(output, leaves, seeded.bfloat16().to(output))]
 
 
 class _Observer:
-    def __init__(self, comparison: Comparison, backends: list[str]) -> None:
-        self._comparison, self._backends = comparison, backends
+    def __init__(self, comparison: Comparison, backends: list[str], gradients: bool) -> None:
+        self._comparison, self._backends, self._gradients = comparison, backends, gradients
         self._milliseconds: dict[Hashable, float] = {}
         self._unusable: set[tuple[str, str]] = set()
 
@@ -59,7 +74,9 @@ class _Observer:
             state.autocast_dtype(device.type),
         )
         if key not in self._milliseconds:
-            run = functools.partial(_run, backend, request, training)
+            run = functools.partial(
+                verify.results, _runner(backend, training), request, self._gradients
+            )
             seconds = timing.seconds_per_call(run, 1, device)
             if repeats := int(_SECONDS_TO_TIME / max(seconds, 1e-4)):
                 seconds = min(timing.seconds_per_call(run, repeats, device) for _ in range(2))
@@ -72,15 +89,20 @@ class _Observer:
         request: Request,
         training: bool,
         rows: torch.Tensor,
-        expected: torch.Tensor,
+        expected: list[torch.Tensor],
     ) -> float:
         scores = request.query.shape[:3].numel() * request.key.shape[2]
         if backend == "math" and scores > split.SCORES_AT_ONCE:
             raise UnsupportedError("its whole score matrix is too large at this length.")
-        output = _run(backend, replace(request, dropout_p=0.0), training)
-        if not is_finite(output):
+
+        def attend(request: Request) -> torch.Tensor:
+            output = _runner(backend, training)(replace(request, dropout_p=0.0)).out
+            return output[:, :, rows] * (1.0 if is_finite(output) else math.nan)
+
+        found = _sampled(attend, request, self._gradients)
+        if not all(map(is_finite, found)):
             return math.inf
-        return verify.relative_error(output[:, :, rows], expected)
+        return max(map(verify.relative_error, found, (each.double() for each in expected)))
 
     def _measure(self, name: str, layer: LayerResult, request: Request, training: bool) -> None:
         if not all(map(is_finite, request.tensors)):
@@ -89,7 +111,9 @@ class _Observer:
         peak = max(map(abs, torch.stack(request.value.aminmax()).tolist()))
         layer.largest_value = max(layer.largest_value, peak)
         rows = verify.spaced_rows(request, _ROWS)
-        expected = verify.reference(verify.only_rows(request, rows))
+        expected = _sampled(
+            lambda r: verify.reference(verify.only_rows(r, rows)), request, self._gradients
+        )
         for backend in self._backends:
             if (name, backend) in self._unusable:
                 continue
@@ -113,7 +137,10 @@ class _Observer:
     def __call__(self, name: str, request: Request, training: bool) -> None:
         if request.query.is_meta or state.why_opaque(*request.tensors, request.attn_mask):
             return
+        if self._gradients and torch.is_inference_mode_enabled():
+            raise UsageError("Under inference_mode there are no gradients. Use torch.no_grad().")
         with (
+            timing.own_autograd() if self._gradients else contextlib.nullcontext(),
             torch.no_grad(),
             state.without_dispatch_modes(),
             timing.keeping_random_state(request.query.device),
@@ -121,22 +148,26 @@ class _Observer:
             request = normalise(request)[0]
             if request.query.numel() and request.value.numel():
                 layer = self._comparison.layers.setdefault(name, LayerResult())
-                self._measure(name, layer, request, training)
+                self._measure(name, layer, request, training or self._gradients)
 
 
 @contextlib.contextmanager
-def compare(model: object, backends: BackendChoice | None = None) -> Iterator[Comparison]:
+def compare(
+    model: object, backends: BackendChoice | None = None, *, gradients: bool = False
+) -> Iterator[Comparison]:
     """Measure each backend on every attention call of the block, and print a table at its end.
 
     The model's own results do not change. `backends` defaults to all that are available.
+    With `gradients`, errors and times include the backward, which the block need not run.
     """
     if backends is None:
         names = [each.name for each in all_backends() if each.available]
+        names = [n for n in names if gradients or not registry.backend_named(n).trains_lossily]
     else:
         names = list(registry.parse_names(backends))
-        if set(names) & set(AUTOMATIC):
+        if any(map(registry.is_automatic, names)):
             raise UsageError("compare takes the names of backends, not auto or fast.")
     comparison = Comparison([name for name in names if not registry.backend_named(name).exact])
-    with observing(model, _Observer(comparison, names)):
+    with observing(model, _Observer(comparison, names, gradients)):
         yield comparison
     print(comparison)

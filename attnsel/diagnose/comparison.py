@@ -21,7 +21,7 @@ class LayerResult:
     errors: dict[str, float] = field(default_factory=dict)
     """The worst relative L2 error against float64; infinity for a result that was not finite."""
     milliseconds: dict[str, float] = field(default_factory=dict)
-    """Of the forward, summed over the calls."""
+    """Of the forward, and with `gradients` the backward, summed over the calls."""
     largest_value: float = 0.0
     """The largest |v|."""
     bad_inputs: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 
 from attnsel.advice.causes import UNKNOWN, explain, explain_warning
 from attnsel.core.errors import UsageError
+from attnsel.core.names import AUTOMATIC
 from attnsel.diagnose import machine, verdict
 from attnsel.diagnose.supervisor import Worker, WorkerLostError
 
@@ -158,7 +159,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         problems += verdict.install_problems(platform)
         problems += _self_test_problems(greeting["self_test"])
     working = {each["name"] for each in states if each["state"] == "works"}
-    working |= {"auto", "fast"} if working else set()
+    working |= set(AUTOMATIC) if working else set()
     return {
         "python": host.python_version(),
         "executable": sys.executable,

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 from attnsel.adapters import int8, kitchen, registry, sdpa_flash
 from attnsel.core.backend import Backend
 from attnsel.core.errors import UsageError
-from attnsel.core.names import AUTOMATIC, VARIABLE, is_blank
+from attnsel.core.names import VARIABLE, is_blank
 from attnsel.core.platform import Platform
 from attnsel.core.spec import CallSpec
 from attnsel.selection.candidates import is_switched_on
@@ -28,10 +28,13 @@ _SWITCH = dict.fromkeys(("1", "on", "true", "yes"), True)
 _SWITCH |= dict.fromkeys(("0", "off", "false", "no"), False)
 NONFINITE_VARIABLE = "ATTNSEL_ON_NONFINITE"
 _REACTIONS: dict[str, OnNonFinite] = {"retry": "retry", "raise": "raise", "none": None, "off": None}
-_ACCEPT_TORCH = frozenset(("sdpa", *AUTOMATIC))
 _LONG = 2048  # queries and keys that repay quantising them
 _T = TypeVar("_T")
 _logger = logging.getLogger("attnsel")
+
+
+def _accepts_torch(name: str) -> bool:
+    return name == "sdpa" or registry.is_automatic(name)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -46,19 +49,19 @@ class Policy:
     training: bool
     """No call is lossy while gradients are enabled."""
     follows_switches: bool
-    """It names `sdpa`, `auto` or `fast`, which heed `sdpa_kernel` and accept torch's own SDPA."""
+    """It names `sdpa` or an automatic choice. Those heed `sdpa_kernel`, and accept torch's SDPA."""
 
     @property
     def automatic(self) -> bool:
-        return all(name in AUTOMATIC for name in self.names)
+        return all(map(registry.is_automatic, self.names))
 
     @property
     def starts_with_torch(self) -> bool:
-        return self.names[0] in _ACCEPT_TORCH
+        return _accepts_torch(self.names[0])
 
     @property
     def returns_lse(self) -> bool:
-        named = (registry.backend_named(name) for name in self.names if name not in AUTOMATIC)
+        named = (registry.backend_named(n) for n in self.names if not registry.is_automatic(n))
         return all(backend.returns_lse for backend in named)
 
     @property
@@ -78,9 +81,7 @@ def policy_of(
     training: bool = False,
     measure: bool = True,
 ) -> Policy:
-    return _interned(
-        names, mask, measure, on_nonfinite, training, not _ACCEPT_TORCH.isdisjoint(names)
-    )
+    return _interned(names, mask, measure, on_nonfinite, training, any(map(_accepts_torch, names)))
 
 
 @functools.cache
@@ -119,7 +120,7 @@ def _requested_reaction(on_nonfinite: OnNonFinite) -> OnNonFinite:
 
 
 def with_names(policy: Policy, names: tuple[str, ...]) -> Policy:
-    automatic = "auto" in names or "fast" in names
+    automatic = any(map(registry.is_automatic, names))
     measure = automatic and _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
     return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure)
 
@@ -130,7 +131,7 @@ def without_mask_promise(policy: Policy) -> Policy:
 
 def without_lossy(policy: Policy) -> Policy:
     """Its exact backends, or else `auto`."""
-    names = ["auto" if name == "fast" else name for name in policy.names]
+    names = ["auto" if registry.is_automatic(name) else name for name in policy.names]
     exact = [name for name in names if name == "auto" or registry.backend_named(name).exact]
     return with_names(policy, tuple(exact) or ("auto",))
 
@@ -147,7 +148,7 @@ def requested_policy(
 
 def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
     is_long = bool(spec.shapes) and min(spec.queries, spec.keys) >= _LONG
-    is_lossy = name == "fast" and is_long and platform.gpus
+    is_lossy = name != "auto" and is_long and platform.gpus
     lossy, names = [*int8.fastest_first(platform), kitchen.BACKEND] if is_lossy else [], []
     if not sdpa_flash.is_built_in(platform):
         # Such a torch, as on Windows, would settle for its slowest fused kernel.
@@ -158,6 +159,6 @@ def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Back
 
 def fixed_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
     """The backends that a name stands for, when nothing is measured."""
-    if name in AUTOMATIC:
+    if registry.is_automatic(name):
         return _automatic_order(name, platform, spec)
     return [registry.backend_named(name)]

@@ -360,7 +360,7 @@ def attend(
     operands: Operands, output: torch.Tensor, lse: torch.Tensor | None, causal: bool, sm_count: int
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
-    query, log2_scale, key, key_scale, value, *others, _, types, _ = operands
+    query, log2_scale, key, key_scale, value, *others, _, types, _, _ = operands
     dim = key.shape[1]
     plan = hopper_schedule.schedule(batch * heads, query_length, sm_count)
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds

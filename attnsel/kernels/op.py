@@ -10,7 +10,7 @@ from attnsel.kernels.scheme import ValueFormat
 from attnsel.kernels.variants import KernelKey, empty_output, verified_variant
 
 
-def _require_valid(
+def require_valid(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -50,7 +50,7 @@ def attend(
     lse: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention over [B, H, S, D]. `keep` is a bool [B or 1, Sk] of the keys to attend to."""
-    _require_valid(query, key, value, keep, is_causal)
+    require_valid(query, key, value, keep, is_causal)
     formats = cast("ValueFormat", values)  # an op's schema has no literals
     forms = (is_causal, keep is not None, lse is not None)
     kernel_key = KernelKey(query.device, query.dtype, query.shape[3], formats, *forms)

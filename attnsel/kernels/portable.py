@@ -284,7 +284,7 @@ def attend(
     shape: Tiling,
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
-    *stored, types, _ = operands
+    *stored, types, _, _ = operands
     log2_peak = math.log2(formats.weight_peak) + LOG2_INT8_STEP * (formats.values == "int8")
     strides = (*wide_strides(operands.query), *wide_strides(output))
     launch(

@@ -13,7 +13,7 @@ PACKS_WORDS = tl.constexpr(not INTERPRETED and TRITON >= (3, 4))
 
 
 @triton.jit
-def _operand_order(x: tl.tensor) -> tl.tensor:
+def operand_order(x: tl.tensor) -> tl.tensor:
     """Reorder each 16 columns so that an 8-bit P goes from accumulator to operand in place."""
     ROWS: tl.constexpr = x.shape[0]
     N: tl.constexpr = x.shape[1]
@@ -59,7 +59,7 @@ def _int8_weights(weights: tl.tensor) -> tl.tuple:
     else:
         levels = tl.fma(weights, 2.0**24, FLOAT_BIAS - 128).to(tl.int32, bitcast=True)
         sums = (tl.sum(levels, 1) + 128 * weights.shape[1]) & 0xFFFF
-        return _operand_order(levels).to(tl.int8), sums.to(tl.float32)
+        return operand_order(levels).to(tl.int8), sums.to(tl.float32)
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def _e4m3_weights(weights: tl.tensor) -> tl.tensor:
         a, b, c, d = _quads(weights)
         return _bytes("mov.b32 $0, $1;", to_e4m3_words(a, b, c, d)).to(tl.float8e4nv, bitcast=True)
     else:
-        return to_e4m3(_operand_order(weights))
+        return to_e4m3(operand_order(weights))
 
 
 @triton.jit

@@ -33,6 +33,7 @@ class Operands(NamedTuple):
     value_offsets: torch.Tensor | None  # int32 [B * Hkv * tiles, D], to add to each tile's INT8 P.V
     types: Hashable  # for `launch`
     statistics: torch.Tensor  # `channel_statistics`' Partials
+    order: torch.Tensor | None  # int32 [B, Sk]: the kept keys, first
 
 
 def wide_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
@@ -41,7 +42,7 @@ def wide_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
     return batch // 8, head // 8, row // 8
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
     batch, head, row, channel = tensor.stride()
     if channel == 1 and (batch | head | row) % 8 == 0 and tensor.data_ptr() % 16 == 0:
         return tensor
@@ -57,7 +58,7 @@ def quantise(
     formats: Scheme,
 ) -> Operands:
     """Quantise [B, H, S, D] inputs, dropping the keys that `keep` [B or 1, Sk] hides."""
-    query, key, value = _aligned(query), _aligned(key), _aligned(value)
+    query, key, value = aligned(query), aligned(key), aligned(value)
     batch, kv_heads, key_length, head_dim = key.shape
     dim, tile_keys = scheme.padded_head_dim(head_dim), formats.keys_per_tile
     batch_heads, tiles = batch * kv_heads, -(-key_length // tile_keys)
@@ -101,20 +102,24 @@ def quantise(
     )
     sizes = (kv_heads, key_length, tiles)
     return Operands(
-        query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, types, partials
+        query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, types, partials, order
     )
 
 
-def removed_logits(operands: Operands) -> torch.Tensor:
-    """[B, H, Sq]: what centring K took from each row's logits, in log2 units."""
+def key_means(operands: Operands) -> torch.Tensor:
+    """[B, Hkv, head dim]: what centring took from K."""
     query, length, counts = operands.query, operands.key_length, operands.key_counts
     sums = (
         operands.statistics[:, 0, :, : query.shape[3]].sum(1).view(len(query), -1, query.shape[3])
     )
     if counts is None:
-        means = sums * (length / -(-length // scheme.key_sample_stride(length)))
-    else:
-        means = sums * (length / counts.clamp_min(1))[:, None, None]
-    means = means.repeat_interleave(query.shape[1] // operands.kv_heads, 1)
+        return sums * (length / -(-length // scheme.key_sample_stride(length)))
+    return sums * (length / counts.clamp_min(1).float())[:, None, None]
+
+
+def removed_logits(operands: Operands) -> torch.Tensor:
+    """[B, H, Sq]: what centring K took from each row's logits, in log2 units."""
+    query = operands.query
+    means = key_means(operands).repeat_interleave(query.shape[1] // operands.kv_heads, 1)
     # Not a matrix product, which autocast or TF32 would round.
     return (query * means[:, :, None]).sum(3) * operands.log2_scale

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -9,15 +11,20 @@ from attnsel.kernels import scheme
 from attnsel.kernels.scheme import Scheme
 
 
-def _rotate(x: torch.Tensor) -> torch.Tensor:
+@functools.cache
+def rotation() -> torch.Tensor:
     width = scheme.ROTATION_WIDTH
     matrix = [
         [(-1) ** ((i & j).bit_count() + (scheme.ROTATION_SIGNS >> i & 1)) for j in range(width)]
         for i in range(width)
     ]
-    padded = F.pad(x.double(), (0, scheme.padded_head_dim(x.shape[-1]) - x.shape[-1]))
-    groups = padded.reshape(*x.shape[:-1], -1, width)
-    return (groups @ padded.new_tensor(matrix)).flatten(-2)
+    return torch.tensor(matrix, device="cpu")
+
+
+def rotate(x: torch.Tensor) -> torch.Tensor:
+    padded = F.pad(x, (0, scheme.padded_head_dim(x.shape[-1]) - x.shape[-1]))
+    groups = padded.reshape(*x.shape[:-1], -1, scheme.ROTATION_WIDTH)
+    return (groups @ rotation().to(x)).flatten(-2)
 
 
 def _row_steps(x: torch.Tensor, norm_limit: float, formats: Scheme) -> torch.Tensor:
@@ -54,14 +61,14 @@ def attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, formats: Scheme
 ) -> torch.Tensor:
     """Unmasked attention over [..., S, D] half-precision inputs, in float64."""
-    rotated = _rotate(query)
+    rotated = rotate(query.double())
     query_step = _row_steps(rotated, scheme.QUERY_NORM_LIMIT, formats)
     query_int = -(rotated / query_step).round()
     sample = key[..., :: scheme.key_sample_stride(key.shape[-2]), :]
     centred = ((key.float() - sample.float().mean(-2, keepdim=True)) / 2).to(key.dtype)
 
     weights, sums, maxima = [], [], []
-    for tile in _rotate(centred).split(formats.keys_per_tile, -2):
+    for tile in rotate(centred.double()).split(formats.keys_per_tile, -2):
         key_step = _row_steps(tile, scheme.KEY_NORM_LIMIT, formats).amax(-2, keepdim=True)
         log2_scale = query_step * key_step * (scale * scheme.LOG2_E * 2 / scheme.ROTATION_WIDTH)
         neg_logits = query_int @ (tile / key_step).round().mT

@@ -17,6 +17,8 @@ ROTATION_SIGNS = 0x5A3C_96E1_74D2_0BC7
 QUERY_NORM_LIMIT = 576.0
 KEY_NORM_LIMIT = 440.0
 
+BACKWARD_TILE = 64  # queries, and keys
+
 ValueFormat = Literal["float16", "e4m3", "int8"]
 
 

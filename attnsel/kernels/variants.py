@@ -17,7 +17,7 @@ from attnsel.kernels.quantise import Operands, quantise, removed_logits
 from attnsel.kernels.scheme import LOG2_E, Scheme, ValueFormat, padded_head_dim
 
 # A sound kernel is within 0.05 on the check's inputs, and a miscompiled one is nowhere near.
-_TOLERANCE = 0.08
+TOLERANCE = 0.08
 _FP8_ACCUMULATES_IN_FP16 = TRITON >= (3, 5)
 
 
@@ -117,7 +117,15 @@ class KernelKey(NamedTuple):
     lse: bool = False
 
 
-def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
+def device_of(device: torch.device) -> torch.cuda.device:
+    """Triton launches on the current device."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
+def seeded_call(
+    kernel_key: KernelKey,
+) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None, float, torch.Tensor]:
+    """On the CPU: a small q, k and v, the keys to keep, the scale, and the scores in float64."""
     generator = torch.Generator().manual_seed(0)
     query, key, value = (
         torch.randn(1, 2, length, kernel_key.head_dim, generator=generator, device="cpu").to(
@@ -132,12 +140,16 @@ def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
         scores.masked_fill_(~keep, float("-inf"))
     if kernel_key.causal:
         scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), float("-inf"))
-    expected = scores.softmax(-1) @ value.double()
-    query, key, value, keep = (x.to(kernel_key.device) for x in (query, key, value, keep))
+    return (query, key, value), keep if kernel_key.masked else None, scale, scores
+
+
+def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
+    tensors, keep, scale, scores = seeded_call(kernel_key)
+    expected = scores.softmax(-1) @ tensors[2].double()
+    query, key, value = (x.to(kernel_key.device) for x in tensors)
+    keep = None if keep is None else keep.to(kernel_key.device)
     lse = query.new_empty(query.shape[:3], dtype=torch.float32) if kernel_key.lse else None
-    actual = variant(
-        query, key, value, keep if kernel_key.masked else None, kernel_key.causal, scale, lse
-    )
+    actual = variant(query, key, value, keep, kernel_key.causal, scale, lse)
     errors = [(actual.cpu() - expected).norm() / expected.norm()]
     if lse is not None:  # its difference is the relative error of the row's sum
         errors.append((lse.cpu() - scores.logsumexp(-1)).square().mean().sqrt())
@@ -152,14 +164,14 @@ def verified_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, 
     failures = []
     for variant in variants(gpu_of(kernel_key.device), kernel_key.head_dim, kernel_key.values):
         try:
-            with torch.cuda.device(kernel_key.device if kernel_key.device.type == "cuda" else -1):
+            with device_of(kernel_key.device):
                 error = _error_against_float64(variant, kernel_key)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
             failures.append(f"the {variant.name} failed with {one_line(failure)}")
             continue
-        if error < _TOLERANCE:
+        if error < TOLERANCE:
             return variant, tuple(failures)
         failures.append(f"the {variant.name} had a relative error of {error:.2f} against float64")
     return None, tuple(failures)

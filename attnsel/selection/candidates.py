@@ -123,8 +123,14 @@ def is_switched_on(backend: Backend, spec: CallSpec) -> bool:
     return not backend.switch or bool(getattr(spec.enabled, backend.switch))
 
 
-def competitors(spec: CallSpec, lossy: bool) -> list[Backend]:
-    """The backends that `auto`, or with `lossy` `fast`, times on this device."""
+def _may_choose(name: str, backend: Backend, spec: CallSpec) -> bool:
+    if backend.trains_lossily:
+        return name == "fast_train" and spec.training
+    return backend.exact or name != "auto"
+
+
+def competitors(spec: CallSpec, name: str) -> list[Backend]:
+    """The backends that `auto`, `fast` or `fast_train` times on this device."""
     accelerator = hardware_of(spec.device).accelerator
     here = {
         "everywhere": True,
@@ -135,7 +141,9 @@ def competitors(spec: CallSpec, lossy: bool) -> list[Backend]:
     return [
         backend
         for backend in registry.all_backends()
-        if here[backend.competes] and (backend.exact or lossy) and is_switched_on(backend, spec)
+        if here[backend.competes]
+        and _may_choose(name, backend, spec)
+        and is_switched_on(backend, spec)
     ]
 
 

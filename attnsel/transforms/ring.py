@@ -17,7 +17,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from attnsel.compat import state
-from attnsel.compat.names import required
 from attnsel.core.errors import UsageError
 from attnsel.core.request import Request, Result, Run, joined
 from attnsel.masks.classify import padding_as_bools
@@ -147,7 +146,7 @@ def _whole_mask(request: Request, keys: int) -> torch.Tensor | None:
 
 def around_ring(run: Run, request: Request, has_lse: bool) -> Result:
     """On 4-D tensors. A call whose blocks cannot be merged runs on all the keys at once."""
-    group = required("distributed.distributed_c10d._resolve_process_group")(request.ring)
+    group: Any = state.process_group(request.ring)
     lengths = [request.key.shape[2]] * dist.get_world_size(group)
     if request.ring_is_uneven:
         lengths = regroup(

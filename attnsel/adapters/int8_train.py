@@ -1,0 +1,45 @@
+"""attnsel's own kernels for training: the forward of `int8`, and a backward in INT8."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attnsel.adapters import int8
+from attnsel.core.backend import Kernel
+from attnsel.core.limits import Limits
+from attnsel.core.platform import Platform
+from attnsel.core.request import Request, Result
+from attnsel.core.spec import CallSpec
+
+
+def _limits(platform: Platform, spec: CallSpec) -> Limits:
+    return replace(int8.BACKEND.limits(platform, spec), max_head_dim=128)
+
+
+def _load(platform: Platform, spec: CallSpec) -> Kernel:
+    forward = int8.BACKEND.load(platform, spec)
+    if not spec.training:
+        return forward
+    from attnsel.kernels.training import Attention, verified_for_training
+
+    variant = verified_for_training(int8.kernel_key(spec, "float16")._replace(lse=True))
+
+    def run(request: Request) -> Result:
+        keep = None if request.mask is None else request.mask.tensor.flatten(1)
+        call = (*request.tensors, keep, request.is_causal, request.softmax_scale)
+        return Result(Attention.apply(variant, *call))  # type: ignore[no-untyped-call]
+
+    return replace(forward, run=run, source=f"{variant.name}, portable backward")
+
+
+BACKEND = replace(
+    int8.BACKEND,
+    name="int8_train",
+    label="attnsel INT8 with a backward",
+    limits=_limits,
+    load=_load,
+    trains_lossily=True,
+    returns_lse=False,
+    traceable=False,
+    slower_than=lambda platform: (),
+)

@@ -1,0 +1,114 @@
+"""The backward's second kernel: dK and dV. Its tiles are transposed, with a row for each key."""
+
+import triton
+import triton.language as tl
+
+from attnsel.kernels.backward_tile import (
+    TILE,
+    accumulate,
+    narrowed,
+    products,
+    row_offsets,
+    store_unrotated,
+    zero_sums,
+)
+from attnsel.kernels.numerics import STRIDE_UNIT, bound
+from attnsel.kernels.rotation import WIDTH
+
+
+@triton.jit
+def _sum_tiles(
+    sums: tl.tuple,
+    own: tl.tuple,
+    queries: tl.tuple,
+    first: tl.tensor,
+    last: tl.tensor,
+    DIAGONAL: tl.constexpr,
+) -> tl.tuple:
+    """A query's steps cannot leave a sum over queries, so they are folded into its weights."""
+    key, value, key_scale, value_scale = own
+    QRows, QColumns, GRows, GColumns, Vectors = queries
+    D: tl.constexpr = key.shape[1]
+    places = tl.arange(0, TILE)
+    for tile in tl.range(bound(first), bound(last), num_stages=1 if DIAGONAL else None):
+        start = tl.cast(tile, tl.int64) * (TILE * D)
+        Vector = Vectors + tile * (3 * TILE) + places[None, :]
+        query_step = tl.load(Vector)
+        logits = tl.fma(
+            products(key, QRows + start), query_step * key_scale, tl.load(Vector + TILE)
+        )
+        weights = tl.exp2(logits)  # P times the gradient's step
+        if DIAGONAL:
+            weights = tl.where(places[:, None] <= places[None, :], weights, 0.0)
+        p = narrowed(weights, 1.0)
+        neg_delta = tl.load(Vector + 2 * TILE)
+        weights *= tl.fma(products(value, GRows + start), query_step * value_scale, neg_delta)
+        sums = accumulate(sums, p, narrowed(weights, 1.0), GColumns + start, QColumns + start)
+    return sums
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("heads", "kv_heads", "query_length", "key_length", "tiles"),
+        *("d_batch", "d_head", "d_row"),
+    ]
+)
+def bwd_kernel_dkv(
+    QRows: tl.tensor,
+    QColumns: tl.tensor,
+    GRows: tl.tensor,
+    GColumns: tl.tensor,
+    Vectors: tl.tensor,
+    NonFinite: tl.tensor,
+    K: tl.tensor,
+    KScale: tl.tensor,
+    V: tl.tensor,
+    VScale: tl.tensor,
+    Counts: tl.tensor,
+    scale: tl.float32,
+    log2_scale: tl.float32,
+    heads: tl.int32,
+    kv_heads: tl.int32,
+    query_length: tl.int32,
+    key_length: tl.int32,
+    tiles: tl.int32,
+    Order: tl.tensor,
+    DK: tl.tensor,
+    DV: tl.tensor,
+    d_batch: tl.int64, d_head: tl.int64, d_row: tl.int64,
+    HEAD_DIM: tl.constexpr,
+    D: tl.constexpr,
+    N: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program sums over all the heads of a group, so there are no atomics."""
+    key_blocks, blocks = tl.cdiv(key_length, TILE), tl.cdiv(query_length, TILE)
+    batch_head, block = tl.program_id(0) // key_blocks, tl.program_id(0) % key_blocks
+    batch, head, group = batch_head // kv_heads, batch_head % kv_heads, heads // kv_heads
+    count = key_length if Counts is None else tl.load(Counts + batch)
+    if block * TILE >= count:
+        return
+    first = batch_head.to(tl.int64) * tiles
+    offsets = (first * N + block * TILE) * D + row_offsets(D)
+    scales = first + block // (N // TILE)
+    key_scale, value_scale = tl.load(KScale + scales) * log2_scale, tl.load(VScale + scales)
+    own = (tl.load(K + offsets), tl.load(V + offsets), key_scale, value_scale)
+
+    sums = zero_sums(D)
+    for member in range(bound(group)):
+        place = (batch_head.to(tl.int64) * group + member) * blocks
+        start = place * (TILE * D)
+        vectors = Vectors + place * (3 * TILE)
+        queries = (QRows + start, QColumns + start, GRows + start, GColumns + start, vectors)
+        if CAUSAL:
+            sums = _sum_tiles(sums, own, queries, block, tl.minimum(block + 1, blocks), True)
+        sums = _sum_tiles(sums, own, queries, block + 1 if CAUSAL else 0, blocks, False)
+
+    rows = block * TILE + tl.arange(0, TILE)
+    present = rows < count
+    if Order is not None:
+        rows = tl.load(Order + batch.to(tl.int64) * key_length + rows, present, other=0)
+    starts = (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
+    factor = 1 / WIDTH + tl.load(NonFinite + batch_head)
+    store_unrotated(DK + starts, present, sums[1], factor * scale, HEAD_DIM)
+    store_unrotated(DV + starts, present, sums[0], factor, HEAD_DIM)

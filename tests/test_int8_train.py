@@ -1,0 +1,294 @@
+"""The INT8 backward: its kernels, and `int8_train` and `fast_train` in a training step."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+from custom_models import Layer
+from support import DEVICE, error, math_attention, random_qkv, results, scaled_query
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+pytest.importorskip("triton")
+
+import attnsel
+from attnsel.adapters import int8_train, registry
+from attnsel.kernels import reference_backward, training, variants
+
+HERE = variants.gpu_of(torch.device(DEVICE))
+# Their forwards differ in how many keys share a scale.
+GPUS = {
+    "geforce": variants.GpuInfo("GeForce RTX 3090", (8, 6), 82),
+    "wide-tiles": HERE if HERE.has_wgmma else variants.GpuInfo("B200", (10, 0), 148),
+}
+ON_GPU = DEVICE == "cuda"
+
+
+def kernel_on(gpu):
+    def attend(query, key, value, mask=None, is_causal=False, **_):
+        variant = variants.variants(GPUS[gpu], query.shape[3], "float16")[0]
+        keep, scale = None if mask is None else mask.flatten(1), query.shape[3] ** -0.5
+        return training.Attention.apply(variant, query, key, value, keep, is_causal, scale)
+
+    return attend
+
+
+def gradients(tensors, gradient, mask=None, function=None, **options):
+    options["enable_gqa"] = True
+    return results(function or kernel_on("geforce"), tensors, mask, options, gradient)[1:]
+
+
+def worst_error(tensors, gradient=None, mask=None, function=None, **options):
+    gradient = torch.randn_like(tensors[0]) if gradient is None else gradient
+    actual = gradients(tensors, gradient, mask, function, **options)
+    expected = gradients([x.double() for x in tensors], gradient, mask, math_attention, **options)
+    size = gradient.double().abs().max()  # `error` is absolute for what is nearly zero
+    return max(error(x.double() / size, y / size) for x, y in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("dim", [40, 128])
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_kernels_do_the_reference_arithmetic(gpu, dim):
+    tensors = random_qkv(1, 1, 70, 256, dim, torch.float16)
+    gradient, tile = torch.randn_like(tensors[0]), 64 if gpu == "geforce" else 128
+    output, *actual = results(kernel_on(gpu), tensors, None, {}, gradient)
+    expected = reference_backward.gradients(*tensors, output.detach(), gradient, dim**-0.5, tile)
+    exact = gradients(tensors, gradient, None, math_attention)
+    for got, wanted, unrounded in zip(actual, expected, exact, strict=True):
+        assert error(got, wanted) < error(wanted, unrounded) / 3
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [(1, 77), (77, 2), (63, 129), (129, 64), pytest.param(300, 75600, marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize("gpu", GPUS)
+def test_lengths_with_grouped_heads(gpu, queries, keys, causal):
+    batch, kv_heads = (2, 2) if ON_GPU or queries == 1 else (1, 1)  # the interpreter is slow
+    tensors = random_qkv(batch, 2 * kv_heads, queries, keys, 64, kv_heads=kv_heads)
+    assert worst_error(tensors, function=kernel_on(gpu), is_causal=causal) < 0.03
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_hidden_keys_get_zeros_and_change_nothing(gpu):
+    query, key, value = random_qkv(3, 1, 70, 200, 64)
+    shares = torch.tensor([0.9, 0.2, 0.0], device=DEVICE)[:, None, None, None]
+    mask, gradient = torch.rand(3, 1, 1, 200, device=DEVICE) < shares, torch.randn_like(query)
+    assert worst_error((query, key, value), gradient, mask, kernel_on(gpu)) < 0.03
+    clean = gradients((query, key, value), gradient, mask, kernel_on(gpu))
+    poisoned = [query, *(x.masked_fill(~mask.mT, torch.nan) for x in (key, value))]
+    assert all(map(torch.equal, gradients(poisoned, gradient, mask, kernel_on(gpu)), clean))
+    assert not any(x.masked_fill(mask.mT, 0).any() for x in clean[1:])
+    assert not clean[0][2].any()
+
+
+def outliers(query, key, value, gradient):
+    query[..., [3, 40]] *= 10
+    key[..., [3, 17]] *= 10
+    value[..., 7] *= 8
+
+
+def sink(query, key, value, gradient):
+    query *= 0.3
+    key *= 0.3
+    value += 1
+    query[..., 0], key[..., 0], value[:, :, 0] = 12, 0, 0.05 * value[:, :, 0]
+    key[:, :, 0, 0] = 6
+
+
+HARD = {
+    "key-mean": lambda q, k, v, g: k.add_(20),
+    "value-mean": lambda q, k, v, g: v.add_(100),
+    "outlier-channels": outliers,
+    "sink": sink,
+    "peaked": lambda q, k, v, g: q.mul_(5),
+    "each-query-its-own-key": lambda q, k, v, g: q.copy_(k[:, :, : q.shape[2]]),
+    "loud-row": lambda q, k, v, g: g[:, :, 7].mul_(1000),
+    "tiny-gradient": lambda q, k, v, g: g.mul_(1e-9),
+    "huge-gradient": lambda q, k, v, g: g.mul_(1e6),
+    "zero-query": lambda q, k, v, g: q.zero_(),
+    "zero-value": lambda q, k, v, g: v.zero_(),
+    "half-zero-gradient": lambda q, k, v, g: g[:, :, :64].zero_(),
+}
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_hard_inputs(case):
+    tensors = random_qkv(1, 1, 128, 4096 if ON_GPU else 256, 128)
+    gradient = torch.randn_like(tensors[0])
+    HARD[case](*tensors, gradient)
+    assert worst_error(tensors, gradient) < 0.06
+
+
+def test_a_float16_loss_scale_changes_nothing_until_it_overflows():
+    tensors = random_qkv(1, 1, 64, 64, 64, torch.float16)
+    tensors[0] *= 4
+    gradient = torch.randn_like(tensors[0])
+    plain, scaled = (gradients(tensors, gradient * factor) for factor in (1, 1024))
+    assert max(error(x.float() / 1024, y) for x, y in zip(scaled, plain, strict=True)) < 0.003
+    assert gradients(tensors, gradient.sign() * 60000)[2].isinf().any()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("which", range(4), ids=["query", "key", "value", "gradient"])
+def test_what_is_not_finite_shows_in_all_gradients_of_its_head(which, bad):
+    tensors = random_qkv(1, 2, 40, 70, 64)
+    tensors.append(torch.randn_like(tensors[0]))
+    tensors[which][0, 1, 9, 3] = bad
+    for each in gradients(tensors[:3], tensors[3]):
+        assert each[0, 1].isnan().any() and each[0, 0].isfinite().all()
+
+
+def test_any_layout_of_the_gradient_gives_the_same_bits():
+    tensors = random_qkv(2, 2, 40, 70, 64)
+    broadcast = torch.randn_like(tensors[0][:1, :, :, :1]).expand_as(tensors[0])
+    first = gradients(tensors, broadcast)
+    assert all(map(torch.equal, first, gradients(tensors, broadcast.contiguous())))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.attn = nn.Linear(20, 120), Layer()
+
+    def forward(self, x, mask):
+        return self.attn(*self.qkv(x).unflatten(2, (3, 2, 20)).permute(2, 0, 3, 1, 4), mask)
+
+
+@pytest.mark.parametrize(
+    "how", ["eager", "reentrant", "non-reentrant", "compiled", "offloaded", "deterministic"]
+)
+def test_a_padded_training_step_under_autocast(how, request):
+    def step(model, forward):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            output = forward(x.clone().requires_grad_(), mask)
+        output.float().square().sum().backward()
+        return model.qkv.weight.grad
+
+    torch._dynamo.reset()
+    plain, x = Block().to(DEVICE), torch.randn(2, 40, 20, device=DEVICE) * 2
+    mask, model = torch.rand(2, 1, 1, 40, device=DEVICE) < 0.8, copy.deepcopy(plain)
+    attnsel.set_backend(model, "int8_train", mask="padding", training=True)
+    forward = {
+        "reentrant": lambda *x: checkpoint(model, *x, use_reentrant=True),
+        "non-reentrant": lambda *x: checkpoint(model, *x, use_reentrant=False),
+        "compiled": torch.compile(model, backend="aot_eager", fullgraph=True),
+    }.get(how, model)
+    expected = step(plain, plain)
+    torch.use_deterministic_algorithms(how == "deterministic", warn_only=True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    if how == "offloaded":
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            actual = step(model, forward)
+    else:
+        actual = step(model, forward)
+    assert 0 < error(actual, expected) < 0.03
+    assert list(attnsel.report(model).calls) == ["int8_train"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "subject"),
+    [
+        ({}, {"dropout_p": 0.1}, "dropout"),
+        ({}, {"attn_mask": torch.randn(50, 77, device=DEVICE)}, "mask"),
+        ({"dim": 160}, {}, "head_dim"),
+        ({}, {"return_lse": True}, "lse"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(sizes, options, subject):
+    tensors = [x.requires_grad_() for x in random_qkv(**sizes)]
+    with pytest.raises(attnsel.UnsupportedError) as refusal:
+        attnsel.attention(*tensors, **options, backend="int8_train")
+    assert [each.subject for each in refusal.value.rejections] == [subject]
+
+
+def test_second_derivatives_are_refused():
+    query, key, value = (x.requires_grad_() for x in random_qkv(1, 1))
+    output = attnsel.attention(query, key, value, backend="int8_train")
+    with pytest.raises(attnsel.UnsupportedError, match="second derivatives"):
+        (first,) = torch.autograd.grad(output.square().sum(), query, create_graph=True)
+        first.sum().backward()
+
+
+def test_a_wrong_backward_is_never_used(monkeypatch):
+    def halved(*args):
+        return [x / 2 for x in backward(*args)]
+
+    backward = training.backward
+    monkeypatch.setattr(training, "backward", halved)
+    tensors = [x.requires_grad_() for x in random_qkv(dim=24)]
+    with pytest.raises(attnsel.UnsupportedError, match=r"dq had a relative error of 0\.50"):
+        attnsel.attention(*tensors, backend="int8_train")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_training", "expected"),
+    [
+        ("fast_train", True, "int8_train"),
+        ("fast_train", False, "lossy"),
+        ("fast", True, "sdpa"),
+        ("fast", False, "lossy"),
+        ("auto", True, "sdpa"),
+    ],
+)
+def test_only_fast_train_chooses_it_and_only_in_training(name, is_training, expected, clock):
+    attnsel.register_backend("lossy", scaled_query(1), exact=False)
+    # The interpreter is too slow to be timed.
+    registry._backends["int8_train"] = dataclasses.replace(
+        int8_train.BACKEND, competes="everywhere", load=registry.backend_named("lossy").load
+    )
+    layer = Layer()
+    attnsel.set_backend(layer, name)
+    layer(*(x.requires_grad_(is_training) for x in random_qkv(1, 1, device="cpu")))
+    assert attnsel.report(layer).calls == {expected: 1}
+
+
+def test_compare_finds_the_layer_whose_gradients_it_harms():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mild, self.sharp = Layer(), Layer()
+
+        def forward(self, query, key, value):
+            return self.mild(query, key, value) + self.sharp(query * 20, key, value)
+
+    model, tensors = Model(), [x.requires_grad_() for x in random_qkv(1, 1)]
+    with attnsel.compare(model, "int8_train") as forward_only:
+        model(*tensors)
+    with attnsel.compare(model, "int8_train,int8,fp32", gradients=True) as comparison:
+        checkpoint(model, *tensors, use_reentrant=False).sum().backward()
+    mild, sharp = (comparison.layers[name].errors for name in ("mild", "sharp"))
+    assert sharp["fp32"] < mild["int8_train"] < 0.03 < sharp["int8_train"]
+    assert sharp["int8_train"] > 1.5 * forward_only.layers["sharp"].errors["int8_train"]
+    assert "no backward" in comparison.skipped["int8"]
+    assert comparison.rules(0.03)["sharp"] == "fp32"
+    with (
+        pytest.raises(attnsel.AttnselError, match="no_grad"),
+        attnsel.compare(model, "fp32", gradients=True),
+        torch.inference_mode(),
+    ):
+        model(*tensors)
+
+
+@pytest.mark.gpu
+def test_a_new_caption_length_compiles_nothing_and_never_waits(monkeypatch):
+    import triton
+
+    def step(keys):
+        tensors = [x.requires_grad_() for x in random_qkv(2, 4, 300, keys, 128)]
+        mask = torch.rand(2, 1, 1, keys, device="cuda") < 0.8
+        attnsel.attention(*tensors, mask, backend="int8_train").sum().backward()
+
+    step(300)
+    compiled = []
+    hook = "jit_post_compile_hook"
+    monkeypatch.setattr(triton.knobs.runtime, hook, lambda **k: compiled.append(k["repr"]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(513)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
