@@ -13,42 +13,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from eight_bit import DEVICE, eight_bit
 from matplotlib import pyplot
 from skimage import data
 from torch import nn
 
-import attnsel
-from attnsel.kernels import reference_backward
-
 SIDE, PATCH, WIDTH, HEADS, DEPTH, BATCH = 24, 2, 128, 2, 4, 8
 TRAINING = ("astronaut", "rocket", "coffee", "hubble_deep_field", "immunohistochemistry")
 HELD_OUT = ("chelsea",)
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-class Simulated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
-        weights = reference_backward.weights(query, key, query.shape[3] ** -0.5, 64)
-        output = (weights @ value.float()).to(value.dtype)
-        ctx.save_for_backward(query, key, value, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        (query, key, value, output), scale = ctx.saved_tensors, gradient.shape[3] ** -0.5
-        return tuple(reference_backward.gradients(query, key, value, output, gradient, scale, 64))
 
 
 def exact(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return F.scaled_dot_product_attention(query.float(), key.float(), value.float())
-
-
-def eight_bit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
-    if DEVICE == "cpu":
-        return Simulated.apply(query, key, value)  # type: ignore[no-untyped-call]
-    return attnsel.attention(query, key, value, backend="int8_train")
 
 
 class Block(nn.Module):

@@ -15,7 +15,6 @@ import torch
 
 import attnsel
 from attnsel.autotune import timing
-from attnsel.core.names import AUTOMATIC
 from attnsel.core.text import table
 from attnsel.diagnose import accuracy
 from attnsel.diagnose.bench import SHAPES, parse_shape
@@ -52,7 +51,9 @@ def measure(name: str, sustained: bool, only: list[str]) -> dict[str, Any]:
     shape, device = parse_shape(name), torch.device("cuda")
     tensors = accuracy.gaussian_inputs(shape, torch.bfloat16, device)
     functions = peers.candidates() | {"flash": peers.without_cudnn}
-    functions |= {name: functools.partial(attnsel.attention, backend=name) for name in AUTOMATIC}
+    functions |= {
+        name: functools.partial(attnsel.attention, backend=name) for name in ("auto", "fast")
+    }
     functions = {label: functions[label] for label in only or functions}
     calls = {label: functools.partial(function, *tensors) for label, function in functions.items()}
     errors = {label: accuracy.relative_error(call(), tensors) for label, call in calls.items()}
