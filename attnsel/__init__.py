@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from attnsel.core.errors import AttnselError, NonFiniteError, Rejection, UnsupportedError
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Gpu, Package, Platform
+from attnsel.core.sparse import Sparse
 
 if TYPE_CHECKING:
     from attnsel.adapters.registry import register_backend
@@ -25,6 +26,7 @@ __all__ = [
     "Package",
     "Platform",
     "Rejection",
+    "Sparse",
     "UnsupportedError",
     "attention",
     "backends",

@@ -1,5 +1,6 @@
 """Compile every INT8 kernel for one GPU without a GPU, and print what each needs as JSON."""
 
+import functools
 import json
 import sys
 
@@ -28,4 +29,9 @@ for dim, dtype, causal, masked in [
         compiled = compile_for(gpu, variant, dim, dtype, causal, masked, backward=True)
         shared = max(kernel.metadata.shared for kernel in compiled)
         results.append({"variant": compiled[-1].name, "values": "float16", "shared": shared})
+(variant,) = variants.variants(gpu, 128, "int8")
+lists = torch.zeros(2, 2, 1, dtype=torch.int32).unbind()
+variant = variant._replace(attend=functools.partial(variant.attend, tile_lists=lists))
+kernel = compile_for(gpu, variant, 128, torch.bfloat16, False, True, lse=True)[-1]
+results.append({"variant": "on tile lists", "values": "int8", "shared": kernel.metadata.shared})
 print(json.dumps(results))

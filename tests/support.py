@@ -24,6 +24,7 @@ ROOT = Path(__file__).parent.parent
 def every_backend(exact_only=False):
     """As parameters, so that a backend that cannot run here shows as skipped."""
     names = [each.name for each in registry.BUILT_IN if each.exact or not exact_only]
+    names = [name for name in names if name != "sparse"]  # it leaves such short calls to fast
     reasons = {name: " ".join(each.reason for each in attnsel.check(name)) for name in names}
     return [
         pytest.param(name, marks=pytest.mark.skipif(bool(reason), reason=reason))

@@ -182,7 +182,7 @@ def test_every_name_that_other_programs_store_is_accepted_or_has_a_stand_in():
 
 
 @pytest.mark.parametrize(
-    "name", ["flex", "Kitchen", "int8_full", "fast_train", "flash_hub", "aiter", "split"]
+    "name", ["flex", "Kitchen", "int8_full", "fast_train", "sparse", "flash_hub", "aiter", "split"]
 )
 def test_a_program_keeps_its_own_meaning_of_a_name_that_was_once_free(name):
     ones = torch.ones(1, 1, 4, 8)

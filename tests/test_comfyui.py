@@ -68,13 +68,13 @@ class Patcher:
         self.wrappers[kind, key] = [*self.get_wrappers(kind, key), wrapper]
 
     def sample(self, *args, model=None, **kwargs):
-        def run(guider):
+        def run(*_):
             options = {"transformer_options": {}, **self.model_options} | kwargs
             return (self.diffusion_model if model is None else model)(*args, **options)
 
-        (wrapper,) = self.get_wrappers("sampler_sample", "attnsel") or [lambda f, g: f(g)]
+        (wrapper,) = self.get_wrappers("sampler_sample", "attnsel") or [lambda f, *_: f()]
         with torch.inference_mode():
-            return wrapper(run, types.SimpleNamespace(inner_model=self))
+            return wrapper(run, types.SimpleNamespace(inner_model=self), torch.ones(2), {}, None)
 
 
 def with_backend(*args, model=None, **kwargs):
@@ -217,6 +217,22 @@ def test_the_menu_holds_what_works_and_other_choices_get_their_reason():
         assert each.available or each.rejections[0].reason in verdict
     with pytest.raises(attnsel.AttnselError, match="Connect AttnselBackend"):
         rows(Patcher())
+
+
+def test_sparsity_starts_by_the_sigmas():
+    pytest.importorskip("triton")
+
+    def sample(guider, sigmas, extra_args, callback):
+        for step in range(len(sigmas) - 1):
+            seen.append(patcher.diffusion_model.attn._attnsel.progress())
+            callback(step, None, None, 3)
+
+    patcher, seen, steps = with_backend("sparse", max_error=0.05), [], []
+    patcher.model_sampling = types.SimpleNamespace(percent_to_sigma=lambda share: 1 - share)
+    (wrapper,) = patcher.get_wrappers("sampler_sample", "attnsel")
+    guider, sigmas = types.SimpleNamespace(inner_model=patcher), torch.tensor([0.9, 0.8, 0.3, 0])
+    wrapper(sample, guider, sigmas, {}, lambda step, *_: steps.append(step))
+    assert (seen, steps, wrapper.backend.max_error) == ([0.1, 0.2, 0.7], [0, 1, 2], 0.05)
 
 
 def test_the_command_writes_a_loader_once(tmp_path, capsys):

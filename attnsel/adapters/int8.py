@@ -26,7 +26,7 @@ _TRITON = Requirement("triton", "triton", "jit")
 _OLDEST_TRITON = "3.3"
 
 
-def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
+def triton_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
     yield from _TRITON.reasons(platform)
     found = package(platform, _TRITON.distribution)
     version = None if found is None else parse_version(found.version)
@@ -97,7 +97,7 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
         load,
         exact=False,
         requirements=(_TRITON,),
-        other_reasons=_other_reasons,
+        other_reasons=triton_reasons,
         key_mask=True,
         returns_lse=True,
         slower_than=functools.partial(_slower_than, values),

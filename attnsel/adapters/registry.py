@@ -23,6 +23,7 @@ from attnsel.adapters import (
     sdpa,
     sdpa_flash,
     sdpa_math,
+    sparse,
     xformers,
 )
 from attnsel.adapters.custom import custom_backend
@@ -32,6 +33,7 @@ from attnsel.core.cache import clear_caches
 from attnsel.core.errors import UsageError
 from attnsel.core.limits import Limits
 
+_ONLY_WHEN_NAMED = (sparse.BACKEND, *sage.NAMED_KERNELS)
 BUILT_IN = (
     sdpa.BACKEND,
     cudnn.BACKEND,
@@ -51,15 +53,15 @@ BUILT_IN = (
     kitchen.BACKEND,
     flex.BACKEND,
     sage3.BACKEND,
-    *sage.NAMED_KERNELS,
+    *_ONLY_WHEN_NAMED,
 )
 _names = dict(names.BUILT_IN)
 _backends = {backend.name: backend for backend in BUILT_IN}
 
 
 def all_backends() -> list[Backend]:
-    """Sage's single kernels are left out. They run only when they are named."""
-    return [each for each in _backends.values() if each not in sage.NAMED_KERNELS]
+    """`sparse` and Sage's single kernels are left out. They run only when they are named."""
+    return [each for each in _backends.values() if each not in _ONLY_WHEN_NAMED]
 
 
 def backend_named(name: str) -> Backend:

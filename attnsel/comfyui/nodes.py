@@ -8,6 +8,7 @@ from typing import Any
 from attnsel.comfyui.hook import SLOT, hook
 from attnsel.comfyui.sampling import Sampling
 from attnsel.core.errors import AttnselError, UsageError
+from attnsel.core.sparse import Sparse
 from attnsel.dispatch.check import backends, check
 from attnsel.dispatch.rules import parse_rules
 
@@ -24,6 +25,8 @@ class AttnselBackend:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         names = ["auto", "fast", *(each.name for each in backends() if each.available)]
+        names += [] if check("sparse") or "sparse" in names else ["sparse"]
+        error = {"default": 0.1, "min": 0.01, "max": 1.0, "step": 0.01}
         backend = "auto is the fastest exact backend. fast may use INT8."
         rules = "One glob=backend on each line, such as *.cross_attn=sdpa. The first match wins."
         guard = "When attention gives NaN: retry that call in float32, or raise an error."
@@ -32,6 +35,7 @@ class AttnselBackend:
             "optional": {
                 "rules": ("STRING", {"default": "", "multiline": True, "tooltip": rules}),
                 "on_nonfinite": (["none", "retry", "raise"], {"tooltip": guard}),
+                "max_error": ("FLOAT", {**error, "tooltip": "For sparse: each head's budget."}),
             },
         }
 
@@ -44,10 +48,16 @@ class AttnselBackend:
             return str(error)
 
     def patch(
-        self, model: Any, backend: str, rules: str = "", on_nonfinite: Any = "none"
+        self,
+        model: Any,
+        backend: str,
+        rules: str = "",
+        on_nonfinite: Any = "none",
+        max_error: float = 0.1,
     ) -> tuple[Any]:
         reaction = None if on_nonfinite == "none" else on_nonfinite
-        sampling = Sampling(backend, parse_rules(rules, " in the node's rules"), reaction)
+        choice = Sparse(max_error) if backend == "sparse" else backend
+        sampling = Sampling(choice, parse_rules(rules, " in the node's rules"), reaction)
         with sampling.applied_to(model.get_model_object("diffusion_model")):
             pass  # so that a refusal shows on this node
         model = model.clone()

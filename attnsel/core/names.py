@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from attnsel.core.errors import UsageError, nearest
+from attnsel.core.sparse import Sparse
 
 VARIABLE = "ATTNSEL_BACKEND"
 AUTOMATIC = ("auto", "fast", "fast_train")
@@ -34,6 +35,7 @@ ALIASES = _RESERVED_ALIASES | {
     "int8_full": (),
     "int8_train": (),
     "fast_train": (),
+    "sparse": (),
     "kitchen": ("comfy_kitchen", "comfy_kitchen_int8"),
     "flex": ("flex_attention",),
     "sage3": ("sageattn3", "sage_attention_3", "sageattn3_blackwell", "sage_blackwell_hub"),
@@ -96,6 +98,7 @@ def parse(choice: object, known: Mapping[str, str], origin: str = "") -> tuple[s
     """Canonical names from a name, names with commas, an enum member, or a list of those."""
     texts = []
     for item in choice if isinstance(choice, list | tuple) else [choice]:
+        item = "sparse" if isinstance(item, Sparse) else item
         if not isinstance(item, str | enum.Enum):
             raise UsageError(
                 f"A backend is a name such as 'auto' or a list of names, not {item!r}."

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from attnsel.core.errors import Rejection
+from attnsel.core.sparse import Sparse
 from attnsel.core.spec import MaskKind
 
 
@@ -61,6 +62,9 @@ class Request:
     return_lse: bool = False
     exact: bool = False
     """The model forbids a lossy backend for this call."""
+    sparse: Sparse | None = None
+    note_sparsity: Callable[..., None] | None = None
+    """A sparse kernel gives it the call's density and estimated error."""
     mask_read: bool = False
     reshaped: bool = False
     # A call with one of these becomes ordinary calls before it is planned.

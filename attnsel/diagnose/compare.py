@@ -10,12 +10,13 @@ from dataclasses import replace
 
 import torch
 
-from attnsel.adapters import registry
+from attnsel.adapters import registry, sparse
 from attnsel.advice.messages import one_line
 from attnsel.autotune import timing, verify
 from attnsel.compat import state
 from attnsel.core.errors import UnsupportedError, UsageError
 from attnsel.core.request import Request, Run
+from attnsel.core.sparse import options_in
 from attnsel.diagnose.comparison import Comparison, LayerResult
 from attnsel.dispatch import run
 from attnsel.dispatch.caller import NO_LAYER
@@ -24,6 +25,7 @@ from attnsel.dispatch.context import Context
 from attnsel.dispatch.nonfinite import is_finite
 from attnsel.dispatch.normalise import normalise
 from attnsel.dispatch.policy import BackendChoice, policy_of
+from attnsel.dispatch.sparsity import why_unsuited
 from attnsel.routing.api import observing
 from attnsel.transforms import split
 
@@ -95,6 +97,9 @@ class _Observer:
         if backend == "math" and scores > split.SCORES_AT_ONCE:
             raise UnsupportedError("its whole score matrix is too large at this length.")
 
+        if registry.backend_named(backend) is sparse.BACKEND and (reason := why_unsuited(request)):
+            raise UnsupportedError(f"some calls stay dense, since {reason}.")
+
         def attend(request: Request) -> torch.Tensor:
             output = _runner(backend, training)(replace(request, dropout_p=0.0)).out
             return output[:, :, rows] * (1.0 if is_finite(output) else math.nan)
@@ -146,6 +151,7 @@ class _Observer:
             timing.keeping_random_state(request.query.device),
         ):
             request = normalise(request)[0]
+            request = replace(request, sparse=self._comparison._sparse, note_sparsity=None)
             if request.query.numel() and request.value.numel():
                 layer = self._comparison.layers.setdefault(name, LayerResult())
                 self._measure(name, layer, request, training or self._gradients)
@@ -167,7 +173,9 @@ def compare(
         names = list(registry.parse_names(backends))
         if any(map(registry.is_automatic, names)):
             raise UsageError("compare takes the names of backends, not auto or fast.")
-    comparison = Comparison([name for name in names if not registry.backend_named(name).exact])
+    comparison = Comparison(
+        [name for name in names if not registry.backend_named(name).exact], options_in(backends)
+    )
     with observing(model, _Observer(comparison, names, gradients)):
         yield comparison
     print(comparison)

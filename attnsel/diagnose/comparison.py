@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import dataclass, field
+from typing import Any
 
 from attnsel.core.errors import UsageError
+from attnsel.core.sparse import Sparse
 from attnsel.core.text import paragraph, table
 from attnsel.dispatch.report import family
 
@@ -33,13 +35,13 @@ def _error_text(error: float | None) -> str:
 
 
 class Comparison:
-    def __init__(self, lossy: list[str]) -> None:
+    def __init__(self, lossy: list[str], sparse: Sparse | None = None) -> None:
         self.layers: dict[str, LayerResult] = {}
         self.skipped: dict[str, str] = {}
         """For each backend that some layer cannot use, the first reason."""
-        self._lossy = lossy
+        self._lossy, self._sparse = lossy, sparse
 
-    def rules(self, max_error: float) -> dict[str, str]:
+    def rules(self, max_error: float) -> dict[str, Any]:
         """For `set_backend`: each layer's fastest backend within this relative error."""
         if (
             isinstance(max_error, bool)
@@ -64,7 +66,7 @@ class Comparison:
                 f"{family(missed[0])}. They get their most accurate backend.",
                 stacklevel=2,
             )
-        return rules
+        return {layer: (name == "sparse" and self._sparse) or name for layer, name in rules.items()}
 
     def _layer_table(self) -> str:
         def worst(name: str) -> float:

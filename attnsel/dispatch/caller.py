@@ -17,6 +17,8 @@ class Caller:
     """If not, a recompute may come whose forward ran before the backend was set."""
     respelling: Respelling = PYTHON
     """For where the user chose the backend."""
+    progress: Callable[[], float | None] | None = None
+    """The share of the denoising run that is done, if its pipeline or sampler can tell."""
 
     def __init__(self, name: str = "this call", module: nn.Module | None = None) -> None:
         self.name = name

@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from attnsel.adapters import int8, kitchen, registry, sdpa_flash
+from attnsel.adapters import sparse as sparse_adapter
 from attnsel.core.backend import Backend
 from attnsel.core.errors import UsageError
 from attnsel.core.names import VARIABLE, is_blank
 from attnsel.core.platform import Platform
+from attnsel.core.sparse import Sparse, options_in
 from attnsel.core.spec import CallSpec
 from attnsel.selection.candidates import is_switched_on
 
-BackendChoice = str | enum.Enum | Sequence[str | enum.Enum]
+BackendChoice = str | enum.Enum | Sparse | Sequence[str | enum.Enum | Sparse]
 MaskPromise = bool | Literal["padding"] | None
 OnNonFinite = Literal["retry", "raise"] | None
 
@@ -50,6 +52,7 @@ class Policy:
     """No call is lossy while gradients are enabled."""
     follows_switches: bool
     """It names `sdpa` or an automatic choice. Those heed `sdpa_kernel`, and accept torch's SDPA."""
+    sparse: Sparse | None
 
     @property
     def automatic(self) -> bool:
@@ -80,8 +83,11 @@ def policy_of(
     on_nonfinite: OnNonFinite = None,
     training: bool = False,
     measure: bool = True,
+    sparse: Sparse | None = None,
 ) -> Policy:
-    return _interned(names, mask, measure, on_nonfinite, training, any(map(_accepts_torch, names)))
+    return _interned(
+        names, mask, measure, on_nonfinite, training, any(map(_accepts_torch, names)), sparse
+    )
 
 
 @functools.cache
@@ -119,14 +125,33 @@ def _requested_reaction(on_nonfinite: OnNonFinite) -> OnNonFinite:
     return reaction
 
 
-def with_names(policy: Policy, names: tuple[str, ...]) -> Policy:
+def _sparse_options(names: tuple[str, ...], given: Sparse | None) -> Sparse | None:
+    if "sparse" not in names:
+        return None
+    if registry.backend_named("sparse") is sparse_adapter.BACKEND:
+        return given or Sparse()
+    if given is not None:
+        raise UsageError("A registered backend is named sparse. Rename it to use attnsel.Sparse.")
+    return None
+
+
+def with_names(policy: Policy, names: tuple[str, ...], sparse: Sparse | None = None) -> Policy:
+    sparse = _sparse_options(names, sparse)
+    if sparse is not None and names[-1] == "sparse":
+        names = (*names, "fast")
     automatic = any(map(registry.is_automatic, names))
     measure = automatic and _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
-    return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure)
+    return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure, sparse)
 
 
 def without_mask_promise(policy: Policy) -> Policy:
-    return policy_of(policy.names, None, policy.on_nonfinite, policy.training, policy.measure)
+    return policy_of(
+        policy.names, None, policy.on_nonfinite, policy.training, policy.measure, policy.sparse
+    )
+
+
+def without_sparse(policy: Policy) -> Policy:
+    return with_names(policy, tuple(name for name in policy.names if name != "sparse"))
 
 
 def without_lossy(policy: Policy) -> Policy:
@@ -143,7 +168,7 @@ def requested_policy(
     training: bool = False,
 ) -> Policy:
     options = policy_of((), mask, _requested_reaction(on_nonfinite), training)
-    return with_names(options, requested_names(choice))
+    return with_names(options, requested_names(choice), options_in(choice))
 
 
 def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:

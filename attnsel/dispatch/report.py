@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from attnsel.core.errors import Rejection
 from attnsel.core.request import Choice
 from attnsel.core.text import table
+from attnsel.dispatch.sparsity import Sparsity, described
 
 _MOST_CHOICES = 64
 IDLE = "ran without calling scaled_dot_product_attention"
@@ -40,6 +41,7 @@ class Record:
         # Compiled code can set a flag, but not count.
         self.left_to_torch_when_compiled = self.idle_when_compiled = False
         self.retries = self.failed_retries = 0
+        self.sparsity = Sparsity()
         self._warned = set() if warned is None else warned
 
     def warn_once(self, message: str) -> None:
@@ -115,6 +117,12 @@ class Report:
         """Why backends earlier in the list, or candidates of `auto` and `fast`, did not run."""
         self.retries: dict[str, int] = {n: r.retries for n, r in layers.items() if r.retries}
         """For each layer, the calls that were not finite and ran again on fp32."""
+        sparsities = {name: record.sparsity for name, record in layers.items()}
+        self.errors: dict[str, float] = {
+            n: float(s.error) for n, s in sparsities.items() if s.calls
+        }
+        """For each layer, the largest estimated error of its sparse calls."""
+        self._sparsity = list(described(sparsities))
         self._failed_retries = sum(record.failed_retries for record in layers.values())
         measured = (c.measured for r in layers.values() for c in list(r.calls) if c.measured)
         self._measured = list(dict.fromkeys(measured))
@@ -123,7 +131,7 @@ class Report:
     def __repr__(self) -> str:
         measured = (f"Measured {line}" for line in self._measured)
         skipped = (f"Skipped {each.backend}: {each.reason}" for each in self.skipped)
-        lines = [self._table, *measured, *skipped]
+        lines = [self._table, *self._sparsity, *measured, *skipped]
         lines += [f"Retried in fp32: {name} ({count})" for name, count in self.retries.items()]
         if self._failed_retries:
             lines.append(f"Still not finite after the retry: {self._failed_retries}")

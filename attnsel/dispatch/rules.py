@@ -12,6 +12,7 @@ from typing import NamedTuple
 from attnsel.adapters import registry
 from attnsel.core.errors import UsageError, nearest
 from attnsel.core.names import is_blank
+from attnsel.core.sparse import Sparse, options_in
 from attnsel.dispatch.policy import BackendChoice, announce
 from attnsel.dispatch.report import family
 
@@ -27,6 +28,7 @@ class Rule(NamedTuple):
     pattern: str
     names: tuple[str, ...]
     from_variable: bool = False
+    sparse: Sparse | None = None
 
     def matches(self, *spellings: str) -> bool:
         """A layer of a pipeline has two names: with its component, and without."""
@@ -68,7 +70,11 @@ def requested_rules(rules: Rules) -> tuple[Rule, ...]:
     if not isinstance(rules, Mapping | None) or not all(isinstance(p, str) for p in rules or ()):
         raise UsageError(f"rules is {rules!r}; pass a dict such as {{'*.attn2': 'sdpa'}}.")
     parsed = tuple(
-        Rule(pattern, registry.parse_names(choice, f" in the rule {pattern!r}"))
+        Rule(
+            pattern,
+            registry.parse_names(choice, f" in the rule {pattern!r}"),
+            sparse=options_in(choice),
+        )
         for pattern, choice in (rules or {}).items()
     )
     text = os.environ.get(VARIABLE, "")

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from attnsel.adapters import sdpa
 from attnsel.advice.messages import one_line
 from attnsel.compat import checkpoint, intercept, state
 from attnsel.core.errors import AttnselError, Rejection, UnsupportedError
 from attnsel.core.request import Request, Result
-from attnsel.dispatch import lse, nonfinite, opaque
+from attnsel.dispatch import lse, nonfinite, opaque, sparsity
 from attnsel.dispatch.caller import Caller
 from attnsel.dispatch.context import Context, context_of
 from attnsel.dispatch.normalise import normalise, validate
 from attnsel.dispatch.plan import Plan, ReadMask, make_plan, plans, replay_plan
-from attnsel.dispatch.policy import Policy, policy_of, without_lossy, without_mask_promise
+from attnsel.dispatch.policy import (
+    Policy,
+    policy_of,
+    without_lossy,
+    without_mask_promise,
+    without_sparse,
+)
 from attnsel.dispatch.replay import policy_in_force
 from attnsel.masks.classify import with_mask_read
 from attnsel.selection.candidates import is_out_of_memory
@@ -37,6 +44,8 @@ def attend(
         return _attend_around_ring(request, caller, policy, grad_enabled)
     if request.exact and policy is not None:
         policy = without_lossy(policy)
+    if policy is not None and policy.sparse is not None:
+        request, policy = _sparse_or_dense(request, caller, policy)
     context = context_of(request, caller, policy, grad_enabled)
     if context.recomputing:
         policy = context.policy
@@ -48,6 +57,20 @@ def attend(
     if policy is None or policy.on_nonfinite is not None:
         return _run_as_asked(request, caller, policy, context)
     return run(request, caller, policy, context)
+
+
+def _sparse_or_dense(request: Request, caller: Caller, policy: Policy) -> tuple[Request, Policy]:
+    options, record = policy.sparse, caller.record.sparsity
+    assert options is not None
+    reason, progress = sparsity.why_unsuited(request), options.progress or caller.progress
+    if not reason and options.start:
+        done = progress() if progress else None
+        record.lacks_progress |= done is None
+        reason = sparsity.EARLY if done is not None and done < options.start else ""
+    if reason:
+        record.dense[reason] += 1
+        return request, without_sparse(policy)
+    return replace(request, sparse=options, note_sparsity=record.note), policy
 
 
 def _attend_in_parts(

@@ -116,6 +116,7 @@ def _attend_tiles(
     KScale: tl.tensor,
     V: tl.tensor,
     VOffsets: tl.tensor,
+    Listed: tl.tensor,  # the tiles to run, or None for all
     first: tl.tensor,
     last: tl.tensor,
     visible: tl.tensor,  # how many keys each row sees
@@ -130,7 +131,8 @@ def _attend_tiles(
     D: tl.constexpr = query.shape[1]
     places = tl.arange(0, N)
     # The few masked tiles are not worth the code of a pipeline, which is slow to compile.
-    for tile in tl.range(bound(first), bound(last), num_stages=1 if MASKED else None):
+    for index in tl.range(bound(first), bound(last), num_stages=1 if MASKED else None):
+        tile = index if Listed is None else tl.load(Listed + index)
         neg_logits = _neg_logits(query, K + tl.cast(tile, tl.int64) * (N * D), N, HALVES)
         if MASKED:
             seen = (tile * N + places)[None, :] < visible[:, None]
@@ -203,6 +205,8 @@ def _fwd_kernel(
     VOffsets: tl.tensor,
     Out: tl.tensor,
     Lse: tl.tensor,
+    TileLists: tl.tensor,  # [B * H * blocks, tiles]: the whole tiles that each block runs, first
+    TileCounts: tl.tensor,
     heads: tl.int32,
     query_length: tl.int32,
     q_batch: tl.int64,
@@ -254,14 +258,18 @@ def _fwd_kernel(
     accs = ()
     for _ in tl.static_range(D // CHANNELS):
         accs += (tl.zeros([ROWS, CHANNELS], tl.float32),)  # type: ignore[assignment]
-    zeros = tl.zeros([ROWS], tl.float32)
+    zeros, listed = tl.zeros([ROWS], tl.float32), whole
+    if TileLists is not None:
+        block = batch_head.to(tl.int64) * blocks + first_row // ROWS
+        TileLists += block * tiles
+        listed = tl.load(TileCounts + block)
     state = _attend_tiles(
         (accs, zeros, zeros - float("inf")), query, query_scale, K, KScale, V, VOffsets,
-        0, whole, visible, False, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
+        TileLists, 0, listed, visible, False, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
     accs, row_sum, row_max = _attend_tiles(
         state, query, query_scale, K, KScale, V, VOffsets,
-        whole, needed, visible, True, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
+        None, whole, needed, visible, True, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
 
     if Lse is not None:
@@ -282,6 +290,7 @@ def attend(
     causal: bool,
     formats: Scheme,
     shape: Tiling,
+    tile_lists: tuple[torch.Tensor, torch.Tensor] | tuple[None, None] = (None, None),
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
     *stored, types, _, _ = operands
@@ -290,8 +299,8 @@ def attend(
     launch(
         _fwd_kernel,
         (batch * heads * -(-query_length // shape.rows), 1),
-        (types, lse is None),
-        (*stored, output, lse, heads, query_length, *strides),
+        (types, lse is None, tile_lists[0] is None),
+        (*stored, output, lse, *tile_lists, heads, query_length, *strides),
         (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, shape.channels,
          shape.halves, causal, log2_peak, formats.fp16_accumulation),
         fuse=False,  # a tile's best score must round the same way at each use

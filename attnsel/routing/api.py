@@ -14,6 +14,7 @@ from torch import nn
 from attnsel.compat import checkpoint, intercept
 from attnsel.core.errors import UsageError, unsupported
 from attnsel.core.request import Request
+from attnsel.core.spec import CallSpec
 from attnsel.dispatch.check import declared_spec, exact_alternatives, rejections_of_all
 from attnsel.dispatch.policy import (
     BackendChoice,
@@ -28,6 +29,7 @@ from attnsel.dispatch.report import Record, Report, family
 from attnsel.dispatch.rules import Rule, Rules, requested_rules
 from attnsel.dispatch.weights import float32_weights
 from attnsel.integrations import diffusers, transformers
+from attnsel.integrations.progress import progress_of
 from attnsel.routing import bypass, subclass, targets
 from attnsel.routing.discovery import Layer, find_layers
 from attnsel.routing.intercept import require_interception
@@ -46,6 +48,8 @@ def _require_fit(policy: Policy, layers: list[Layer], what: str, autocast: Autoc
         ]
     spec = declared_spec(torch.float32 if weights else None, autocast, policy.mask, policy.training)
     rejections = rejections_of_all(policy.names, spec, None)
+    if policy.sparse is not None and policy.names == ("sparse", "fast"):  # it must run some calls
+        rejections += rejections_of_all(("sparse",), CallSpec(), None)
     if not rejections:
         return
     more = f" and {len(weights) - _WEIGHTS_NAMED} more" if len(weights) > _WEIGHTS_NAMED else ""
@@ -83,7 +87,9 @@ def _policies(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[La
     for layer, (name, short_name, is_meant) in spellings.items():
         first = next((rule for rule in rules if rule.matches(name, short_name)), None)
         if first is not None or is_meant:
-            policies[layer] = policy if first is None else with_names(policy, first.names)
+            policies[layer] = (
+                policy if first is None else with_names(policy, first.names, first.sparse)
+            )
     return policies
 
 
@@ -129,6 +135,7 @@ def _install(
     for layer, route in zip(policies, _attach(model, list(policies)), strict=True):
         route.name, route.record = layer.name, Record(warned)
         route.set_policy(policies[layer])
+        route.progress = progress_of(model) or route.progress
     return policy
 
 

@@ -13,6 +13,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from attnsel.compat import intercept
 from attnsel.core.errors import UsageError
 from attnsel.core.request import Request
+from attnsel.core.sparse import options_in
 from attnsel.dispatch.caller import NO_LAYER
 from attnsel.dispatch.policy import BackendChoice, requested_policy
 from attnsel.dispatch.run import attend
@@ -108,8 +109,10 @@ def call(
     `extras` are the fields of a Request that SDPA has no argument for.
     """
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    if not torch.compiler.is_dynamo_compiling():
-        run = _run_uncompiled if intercept.is_compiling_frames() else _run_eagerly
+    # Compiled code can pass only names to its op.
+    if not torch.compiler.is_dynamo_compiling() or options_in(backend) is not None:
+        is_compiling = torch.compiler.is_dynamo_compiling() or intercept.is_compiling_frames()
+        run = _run_uncompiled if is_compiling else _run_eagerly
         return run(backend, *arguments, scale, enable_gqa, return_lse=return_lse, **extras)
     choices: Any = backend if isinstance(backend, (list, tuple)) else [backend or ""]
     names = ",".join([each.name if isinstance(each, enum.Enum) else each for each in choices])

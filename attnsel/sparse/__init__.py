@@ -1,0 +1,1 @@
+"""Sparse attention: sorting the tokens, choosing tiles, and measuring the error."""
