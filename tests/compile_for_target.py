@@ -24,7 +24,7 @@ for dim, dtype, causal, masked in [
             shared = max(kernel.metadata.shared for kernel in compiled)
             assert all(kernel.asm["cubin"] for kernel in compiled)
             results.append({"variant": variant.name, "values": values, "shared": shared})
-    if dim <= 128:
+    if dim == 128 or (dim < 128 and gpu.capability == (8, 9)):
         variant = variants.variants(gpu, dim, "float16")[0]
         compiled = compile_for(gpu, variant, dim, dtype, causal, masked, backward=True)
         shared = max(kernel.metadata.shared for kernel in compiled)

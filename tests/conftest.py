@@ -3,11 +3,13 @@ import os
 import sys
 
 import pytest
+import quick_interpreter
 import torch
 
 # Triton reads this when it is imported, so it is set before anything imports attnsel.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    quick_interpreter.speed_up()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -6,7 +6,15 @@ import custom_models as models
 import pytest
 import torch
 from custom_models import INPUT, Net, assert_close, step, step_with_scaled_query
-from support import DEVICE, error, every_backend, math_attention, random_qkv, run_python
+from support import (
+    DEVICE,
+    LOSSY_ERROR,
+    error,
+    every_backend,
+    math_attention,
+    random_qkv,
+    run_python,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnsel
@@ -132,10 +140,10 @@ def test_attention_compiles_on_every_backend_for_any_length(name):
         tensors = [x.requires_grad_(training) for x in random_qkv(keys=keys)]
         mask = torch.rand(2, 1, 1, keys, device=DEVICE) < 0.7
         actual, expected = function(*tensors, mask, backend=[name]), math_attention(*tensors, mask)
-        assert error(actual, expected) < (0.01 if training else 0.05)
+        assert error(actual, expected) < LOSSY_ERROR.get(name, 0.01)
         if training:
             pairs = [torch.autograd.grad(x.square().sum(), tensors) for x in (actual, expected)]
-            assert max(map(error, *pairs)) < 0.02
+            assert max(map(error, *pairs)) < LOSSY_ERROR.get(name, 0.02)
         compiles.append(counter.frame_count)
     assert compiles[0] == compiles[1]
 

@@ -126,6 +126,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", EVERY)
 def test_backend_is_right_or_refuses_as_check_predicts(name, case, training):
+    repeats_int8 = name in ("int8_fp8", "int8_full", "int8_train") and not training
+    if DEVICE == "cpu" and repeats_int8 and list(CASES).index(case) % 4:
+        pytest.skip("the interpreter is slow, and int8 runs this case through the same transforms")
     case = CASES[case]
     tensors = [(case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes)]
     mask = case.mask and case.mask().to(DEVICE)

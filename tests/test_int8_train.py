@@ -219,6 +219,9 @@ def test_a_wrong_backward_is_never_used(monkeypatch):
 
     backward = training.backward
     monkeypatch.setattr(training, "backward", halved)
+    monkeypatch.setattr(
+        training, "verified_for_training", training.verified_for_training.__wrapped__
+    )
     tensors = [x.requires_grad_() for x in random_qkv(dim=24)]
     with pytest.raises(attnsel.UnsupportedError, match=r"dq had a relative error of 0\.50"):
         attnsel.attention(*tensors, backend="int8_train")

@@ -47,6 +47,13 @@ def test_the_example_samples_the_same_images_on_two_backends(tmp_path):
     assert (images[0] - images[1]).abs().max() <= 2
 
 
+def test_the_8_bit_example_lowers_the_loss():
+    options = ["--side", 224 if DEVICE == "cuda" else 28, "--steps", 3]
+    result = run_python(ROOT / "examples" / "train_int8.py", *options, TRITON_INTERPRET="0")
+    losses = [float(each) for each in re.findall(r"loss ([\d.]+)", result.stdout)]
+    assert len(losses) == 3 and losses[2] < losses[0], result.stderr
+
+
 def test_the_lora_example_lowers_the_loss(tmp_path):
     options = ["--steps", 8, "--batch", 2, "--output", tmp_path]
     result = run_python(ROOT / "examples" / "train_lora.py", *options)

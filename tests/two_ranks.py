@@ -8,6 +8,7 @@ import time
 import traceback
 from unittest import mock
 
+import quick_interpreter
 import torch
 import torch.distributed as dist
 from custom_models import Net, assert_close, step, step_with_scaled_query
@@ -269,6 +270,7 @@ if __name__ == "__main__":
     rank, ranks, store = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
+    quick_interpreter.speed_up()
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", store, timeout, ranks, rank)
