@@ -48,7 +48,7 @@ def test_the_example_samples_the_same_images_on_two_backends(tmp_path):
 
 
 def test_the_8_bit_example_lowers_the_loss():
-    options = ["--side", 224 if DEVICE == "cuda" else 28, "--steps", 3]
+    options = ["--side", 224 if DEVICE == "cuda" else 56, "--steps", 3]
     result = run_python(ROOT / "examples" / "train_int8.py", *options, TRITON_INTERPRET="0")
     losses = [float(each) for each in re.findall(r"loss ([\d.]+)", result.stdout)]
     assert len(losses) == 3 and losses[2] < losses[0], result.stderr
