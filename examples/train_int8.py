@@ -38,9 +38,10 @@ def main() -> None:
     }
     attnsel.set_backend(model, "fast_train", training=True, rules=harmed)
 
+    noisy = photo + 0.3 * torch.randn_like(photo)
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-4)
     for step in range(options.steps):
-        loss = (features(photo + 0.3 * torch.randn_like(photo)) - target).float().square().mean()
+        loss = (features(noisy) - target).float().square().mean()
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

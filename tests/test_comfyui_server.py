@@ -143,6 +143,11 @@ def test_int8_samples(server):
     assert 0 < error(latent, server.sample(("InBfloat16", {}), backend("math"))[0]) < 0.1
 
 
+def test_sparse_leaves_the_first_step_dense(server):
+    report = server.sample(("InBfloat16", {}), backend("sparse", max_error=0.05))[1]
+    assert {"blocks.*.self_attn (2) sparse 2", "blocks.*.self_attn (2) sdpa 2"} <= set(report)
+
+
 @pytest.mark.parametrize("order", [1, -1], ids=["compile-first", "compile-last"])
 def test_under_the_compile_node(server, order):
     patches = [("TorchCompileModel", {"backend": "cudagraphs"}), backend("x2")][::order]

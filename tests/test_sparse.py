@@ -193,6 +193,14 @@ def test_a_pipeline_tells_its_progress(name, quick):
     assert progress_of(types.SimpleNamespace()) is None
 
 
+def test_its_options_survive_a_compiled_call_of_attention(quick):
+    def attend(*tensors):
+        return attnsel.attention(*tensors, backend=Sparse(density=0.3))
+
+    tensors = random_qkv(1, 1, 700, 700)
+    assert torch.equal(torch.compile(attend, backend="aot_eager")(*tensors), attend(*tensors))
+
+
 def test_compare_measures_it_only_when_it_is_named(quick):
     layer, tensors, options = Layer(), clustered(2000), Sparse(density=0.1)
     with attnsel.compare(layer, options) as comparison:

@@ -40,6 +40,7 @@ class Sparse:
 
 
 def options_in(choice: object) -> Sparse | None:
-    """The Sparse that a user gave as a backend, alone or in a list."""
-    items = choice if isinstance(choice, list | tuple) else [choice]
-    return next((each for each in items if isinstance(each, Sparse)), None)
+    """The Sparse that a user gave as a backend, alone or in a list. Traceable."""
+    items = choice if isinstance(choice, (list, tuple)) else [choice]
+    found = [each for each in items if isinstance(each, Sparse)]
+    return found[0] if found else None
