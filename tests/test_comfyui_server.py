@@ -144,7 +144,8 @@ def test_int8_samples(server):
 
 
 def test_sparse_leaves_the_first_step_dense(server):
-    report = server.sample(("InBfloat16", {}), backend("sparse", max_error=0.05))[1]
+    sparse = backend("sparse,sdpa")  # fast would also time the test's backends
+    report = server.sample(("InBfloat16", {}), sparse)[1]
     assert {"blocks.*.self_attn (2) sparse 2", "blocks.*.self_attn (2) sdpa 2"} <= set(report)
 
 

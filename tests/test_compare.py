@@ -151,6 +151,7 @@ def test_it_keeps_no_activation_and_builds_no_score_matrix(monkeypatch):
 
 @torch.no_grad()
 def test_rules_from_a_real_model_fit_it():
+    pytest.importorskip("triton")
     model, inputs = MODELS["qwen_image"](head_dim=64, dtype=torch.bfloat16, device=DEVICE)
     plain = run(model, inputs)
     with attnsel.compare(model) as comparison:

@@ -12,7 +12,7 @@ import attnsel
 def in_two_halves(query, key, value, mask=None, **options):
     """Attention over each half of the keys, merged by log-sum-exp."""
     masks = [None, None] if mask is None else mask.chunk(2, -1)
-    halves = zip(key.chunk(2, 2), value.chunk(2, 2), masks, strict=True)
+    halves = list(zip(key.chunk(2, 2), value.chunk(2, 2), masks, strict=True))
     found = [attnsel.attention(query, *half, return_lse=True, **options) for half in halves]
     outs, lses = map(torch.stack, zip(*found, strict=True))
     return (outs * lses.softmax(0)[..., None]).sum(0)
