@@ -34,7 +34,7 @@ def in_float32(
         logits = query[head, rows] * scale @ keys.view(-1, key.shape[2]).T
         lse[head, rows] = logits.logsumexp(1)
         output[head, rows] = logits.softmax(1) @ values.view(-1, key.shape[2])
-    return output, lse
+    return output.to(tensors[0]), lse
 
 
 def measure(tensors: list[torch.Tensor], options: attnsel.Sparse) -> list[float]:

@@ -26,13 +26,14 @@ def exactly_on_tiles(tensors, count, scale, kept):
     keys = torch.arange(key.shape[1], device=DEVICE)
     seen = seen[:, : query.shape[1], : len(keys)] | (keys >= count // shape.keys * shape.keys)
     logits = (query * scale @ key.mT).masked_fill_(~(seen & (keys < count)), -torch.inf)
-    return logits.softmax(2).nan_to_num() @ value, logits.logsumexp(2)
+    return logits.softmax(2).nan_to_num().matmul(value).to(tensors[0]), logits.logsumexp(2)
 
 
 @pytest.fixture
 def quick(monkeypatch):
     monkeypatch.setattr(sparsity, "SHORTEST", 100)
     if DEVICE == "cpu":
+        monkeypatch.setattr("attnsel.sparse.tiles._BLOCKS_AT_ONCE", 5)
         monkeypatch.setattr(call, "run_tiles", exactly_on_tiles)
         monkeypatch.setattr(call, "verify", lambda key: None)
 

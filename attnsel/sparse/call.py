@@ -77,7 +77,7 @@ def _attend_heads(
 
     in_order = list(map(take, tensors, (query_order, key_order, key_order)))
     output, lse = run_tiles(in_order, count, scale, kept)
-    output = tiles.with_summaries(output, lse - (query * key_mean).sum(2), skipped).to(out.dtype)
+    tiles.add_summaries(output, lse - (query * key_mean).sum(2), skipped)
     out.scatter_(1, query_order[..., None].expand_as(output), output)
 
     rows = _spaced_rows(query, 0.75)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 _DENSITIES = (0.04, 0.055, 0.075, 0.1, 0.13, 0.17, 0.22, 0.28, 0.35, 0.45, 0.6, 0.8)
+_BLOCKS_AT_ONCE = 128
 
 
 def in_groups(x: torch.Tensor, size: int) -> torch.Tensor:
@@ -83,12 +84,14 @@ class Tiles:
         is_within = (outputs - exact).square().sum((1, 3)) <= error**2 * exact.square().sum((1, 3))
         return densities.where(is_within.flip(1).cummin(1).values.flip(1), 1.0).amin(1)
 
-    def with_summaries(
-        self, output: torch.Tensor, lse: torch.Tensor, skipped: torch.Tensor
-    ) -> torch.Tensor:
-        """Merge the skipped tiles into the output and log-sum-exp of those that ran."""
-        by_row = skipped.repeat_interleave(self.block_rows, 1)[:, : output.shape[1]]
-        logits = self._summary_logits(self.query).masked_fill_(~by_row, -math.inf)
-        # The clamp leaves a row that sees no key its zeros.
-        weights = torch.cat([lse.clamp_min(-1e30)[..., None], logits], 2).softmax(2)
-        return torch.baddbmm(weights[..., :1] * output, weights[..., 1:], self.means[1])
+    def add_summaries(self, output: torch.Tensor, lse: torch.Tensor, skipped: torch.Tensor) -> None:
+        """Merge the skipped tiles into the output of those that ran, whose log-sum-exp is `lse`."""
+        for first in range(0, skipped.shape[1], _BLOCKS_AT_ONCE):
+            blocks = slice(first, first + _BLOCKS_AT_ONCE)
+            rows = slice(blocks.start * self.block_rows, blocks.stop * self.block_rows)
+            logits = self._summary_logits(self.query[:, rows])
+            by_row = skipped[:, blocks].repeat_interleave(self.block_rows, 1)[:, : logits.shape[1]]
+            # The clamp leaves a row that sees no key its zeros.
+            parts = [lse[:, rows, None].clamp_min(-1e30), logits.masked_fill_(~by_row, -math.inf)]
+            weights = torch.cat(parts, 2).softmax(2)
+            output[:, rows] = weights[..., :1] * output[:, rows] + weights[..., 1:] @ self.means[1]
