@@ -232,7 +232,15 @@ def test_sparsity_starts_by_the_sigmas():
     (wrapper,) = patcher.get_wrappers("sampler_sample", "attnsel")
     guider, sigmas = types.SimpleNamespace(inner_model=patcher), torch.tensor([0.9, 0.8, 0.3, 0])
     wrapper(sample, guider, sigmas, {}, lambda step, *_: steps.append(step))
-    assert (seen, steps, wrapper.backend.max_error) == ([0.1, 0.2, 0.7], [0, 1, 2], 0.05)
+    assert (seen, steps) == ([0.1, 0.2, 0.7], [0, 1, 2])
+
+
+@pytest.mark.parametrize("choice", [("sparse", ""), ("auto", "attn=sparse,sdpa")], ids=str)
+def test_the_nodes_budget_applies_wherever_sparse_is_named(choice):
+    pytest.importorskip("triton")
+    patcher = with_backend(*choice, max_error=0.05)
+    with patcher.get_wrappers("sampler_sample", "attnsel")[0].applied_to(patcher.diffusion_model):
+        assert patcher.diffusion_model.attn._attnsel.policy.sparse.max_error == 0.05
 
 
 def test_the_command_writes_a_loader_once(tmp_path, capsys):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
+from attnsel.adapters.registry import parse_names
 from attnsel.comfyui.hook import SLOT, hook
 from attnsel.comfyui.sampling import Sampling
 from attnsel.core.errors import AttnselError, UsageError
 from attnsel.core.sparse import Sparse
 from attnsel.dispatch.check import backends, check
+from attnsel.dispatch.policy import BackendChoice
 from attnsel.dispatch.rules import parse_rules
 
 _WRAPPER = ("sampler_sample", "attnsel")  # by then, other nodes' patches are in the model
@@ -56,8 +59,13 @@ class AttnselBackend:
         max_error: float = 0.1,
     ) -> tuple[Any]:
         reaction = None if on_nonfinite == "none" else on_nonfinite
-        choice = Sparse(max_error) if backend == "sparse" else backend
-        sampling = Sampling(choice, parse_rules(rules, " in the node's rules"), reaction)
+
+        def with_budget(names: Sequence[str]) -> BackendChoice:
+            return [Sparse(max_error) if name == "sparse" else name for name in names]
+
+        parsed = parse_rules(rules, " in the node's rules")
+        by_layer = {pattern: with_budget(names) for pattern, names in parsed.items()}
+        sampling = Sampling(with_budget(parse_names(backend)), by_layer, reaction)
         with sampling.applied_to(model.get_model_object("diffusion_model")):
             pass  # so that a refusal shows on this node
         model = model.clone()

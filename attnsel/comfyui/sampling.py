@@ -13,8 +13,7 @@ from torch import nn
 from attnsel.comfyui import hook
 from attnsel.compat.intercept import CompiledModule
 from attnsel.core.respelling import NODE
-from attnsel.core.sparse import Sparse
-from attnsel.dispatch.policy import OnNonFinite
+from attnsel.dispatch.policy import BackendChoice, OnNonFinite
 from attnsel.dispatch.rules import Rules
 from attnsel.routing import discovery
 from attnsel.routing.api import report, use_backend
@@ -44,7 +43,7 @@ class _Progress:
 class Sampling:
     """A wrapper for ComfyUI's samplers."""
 
-    backend: str | Sparse
+    backend: BackendChoice
     rules: Rules
     on_nonfinite: OnNonFinite
     last_report: str = "This model has not sampled yet."
