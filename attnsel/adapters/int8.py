@@ -50,6 +50,11 @@ def _slower_than(values: ValueFormat, platform: Platform) -> tuple[Backend, ...]
     )
 
 
+def kept_keys(request: Request) -> torch.Tensor | None:
+    """The key mask as the kernels take it: bool [B or 1, Sk]."""
+    return None if request.mask is None else request.mask.tensor.flatten(1)
+
+
 def kernel_key(spec: CallSpec, values: ValueFormat) -> KernelKey:
     from attnsel.kernels.variants import KernelKey
 
@@ -75,7 +80,7 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
         from attnsel.kernels.variants import verified_variant
 
         def run(request: Request) -> Result:
-            keep = None if request.mask is None else request.mask.tensor.flatten(1)
+            keep = kept_keys(request)
             arguments = (*request.tensors, keep, request.is_causal, request.softmax_scale, values)
             if request.return_lse:
                 lse = request.query.new_empty(request.query.shape[:3], dtype=torch.float32)

@@ -17,16 +17,16 @@ def _limits(platform: Platform, spec: CallSpec) -> Limits:
 
 
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
-    forward = int8.BACKEND.load(platform, spec)
     if not spec.training:
-        return forward
+        return int8.BACKEND.load(platform, spec)
+    spec = spec._replace(return_lse=True)  # the backward needs it
+    forward = int8.BACKEND.load(platform, spec)
     from attnsel.kernels.training import Attention, verified_for_training
 
-    variant = verified_for_training(int8.kernel_key(spec, "float16")._replace(lse=True))
+    variant = verified_for_training(int8.kernel_key(spec, "float16"))
 
     def run(request: Request) -> Result:
-        keep = None if request.mask is None else request.mask.tensor.flatten(1)
-        call = (*request.tensors, keep, request.is_causal, request.softmax_scale)
+        call = (*request.tensors, int8.kept_keys(request), request.is_causal, request.softmax_scale)
         return Result(Attention.apply(variant, *call))  # type: ignore[no-untyped-call]
 
     return replace(forward, run=run, source=f"{variant.name}, portable backward")

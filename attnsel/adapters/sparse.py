@@ -28,7 +28,7 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     call.verify(int8.kernel_key(spec, "int8")._replace(masked=True))
 
     def run(request: Request) -> Result:
-        keep = None if request.mask is None else request.mask.tensor.flatten(1)
+        keep = int8.kept_keys(request)
         options = request.sparse or Sparse()
         out, *measured = call.attend(*request.tensors, keep, request.softmax_scale, options)
         if request.note_sparsity is not None:

@@ -180,6 +180,14 @@ def autograd_inside_op() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def recomputing(device_type: str, autocast: torch.dtype | None) -> Iterator[None]:
+    """Inside a backward: record a graph, under the autocast that the forward had."""
+    casting = torch.autocast(device_type, autocast) if autocast else _nothing()
+    with torch.enable_grad(), without_autocast(), casting:
+        yield
+
+
 def process_group(name: str) -> object:
     """Compiled code can pass a group only by its name."""
     return required("distributed.distributed_c10d._resolve_process_group")(name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -38,8 +37,7 @@ class _Gradient(torch.autograd.Function):
             raise no_second_derivatives("attnsel", reason, "Use torch.func.grad twice.")
         lse, query, key, mask = ctx.saved_tensors
         query, key = query.detach(), key.detach()
-        autocast = ctx.autocast and torch.autocast(query.device.type, ctx.autocast)
-        with torch.enable_grad(), state.without_autocast(), autocast or contextlib.nullcontext():
+        with state.recomputing(query.device.type, ctx.autocast):
             value, mask = key.detach().requires_grad_(), None if mask is None else Dense(mask)
             means = ctx.run(replace(ctx.options, query=query, key=key, value=value, mask=mask)).out
         # Merging two rows that see no key sends NaN back.

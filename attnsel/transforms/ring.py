@@ -6,7 +6,6 @@ that it computes on and half a shard that is arriving.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -103,12 +102,7 @@ class _RingAttention(torch.autograd.Function):
         def differentiate(owner: int, *block: torch.Tensor) -> None:
             nonlocal wait
             leaves = [x.detach().requires_grad_() for x in (query, *block)]
-            autocast = ctx.autocast and torch.autocast(query.device.type, ctx.autocast)
-            with (
-                torch.enable_grad(),
-                state.without_autocast(),
-                autocast or contextlib.nullcontext(),
-            ):
+            with state.recomputing(query.device.type, ctx.autocast):
                 block_out, block_lse = ring.attend(owner, *leaves)
             # out is the sum of share * block_out over the blocks, and the shares sum to 1.
             weighted = _share(block_lse, lse) * gradient
