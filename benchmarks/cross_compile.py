@@ -41,7 +41,8 @@ def compile_for(
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         call = (tensor, tensor, tensor, keep, causal, 1.0)
         if backward:
-            training.backward(variant, training.forward(variant, *call), tensor, causal, 1.0)
+            for passes in training.passes_after(variant, deterministic=False):
+                passes.backward(passes.forward(*call), tensor, causal, 1.0)
         else:
             variant(*call, torch.zeros(1, 2, 16) if lse else None)
     return compiled

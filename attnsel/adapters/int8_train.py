@@ -21,15 +21,18 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
         return int8.BACKEND.load(platform, spec)
     spec = spec._replace(return_lse=True)  # the backward needs it
     forward = int8.BACKEND.load(platform, spec)
-    from attnsel.kernels.training import Attention, verified_for_training
+    from attnsel.kernels import training
 
-    variant = verified_for_training(int8.kernel_key(spec, "float16"))
+    passes, failures = training.verified_passes(int8.kernel_key(spec, "float16"), spec.deterministic)
+    if passes is None:
+        raise RuntimeError("; ".join(failures))
 
     def run(request: Request) -> Result:
         call = (*request.tensors, int8.kept_keys(request), request.is_causal, request.softmax_scale)
-        return Result(Attention.apply(variant, *call))  # type: ignore[no-untyped-call]
+        return Result(training.Attention.apply(passes, *call))  # type: ignore[no-untyped-call]
 
-    return replace(forward, run=run, source=f"{variant.name}, portable backward")
+    source = ", since ".join([f"{forward.source}, {passes.name}", *failures])
+    return replace(forward, run=run, source=source)
 
 
 BACKEND = replace(

@@ -13,20 +13,12 @@ from attnsel.kernels.backward_tile import (
     accumulate,
     narrowed,
     products,
+    quantised_rows,
     store_operand,
     store_unrotated,
     zero_sums,
 )
-from attnsel.kernels.numerics import STRIDE_UNIT, bound, to_int8
-from attnsel.kernels.rotation import rotate, rotation_matrix, row_steps
-
-
-@triton.jit
-def _quantised(x: tl.tensor) -> tl.tuple:
-    """As the forward quantises its queries, so that the logits are the same."""
-    rotated = rotate(x, rotation_matrix(x.dtype))
-    steps = row_steps(rotated, None)
-    return to_int8(rotated * (1.0 / steps)[:, None]), steps
+from attnsel.kernels.numerics import STRIDE_UNIT, bound
 
 
 @triton.jit
@@ -121,8 +113,8 @@ def bwd_kernel_dq(
     gradient = tl.load(Gradient + channels, is_there, other=0.0)
     centred = tl.load(Out + channels, is_there, other=0.0).to(tl.float32) - mean
     delta = tl.sum(gradient.to(tl.float32) * centred, 1)
-    gradient, gradient_step = _quantised(gradient)
-    query, query_step = _quantised(tl.load(Q + channels, is_there, other=0.0))
+    gradient, gradient_step = quantised_rows(gradient)
+    query, query_step = quantised_rows(tl.load(Q + channels, is_there, other=0.0))
     delta /= gradient_step
     place = batch_head.to(tl.int64) * blocks + block
     store_operand(QRows + place * (TILE * D), QColumns + place * (TILE * D), query)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from attnsel.kernels.numerics import FLOAT_BIAS, INTERPRETED, to_half
+from attnsel.kernels.numerics import FLOAT_BIAS, INTERPRETED, to_half, to_int8
 from attnsel.kernels.portable_weights import operand_order
-from attnsel.kernels.rotation import WIDTH, hadamard
+from attnsel.kernels.rotation import WIDTH, hadamard, rotate, rotation_matrix, row_steps
 from attnsel.kernels.scheme import BACKWARD_TILE
 
 TILE = tl.constexpr(BACKWARD_TILE)
@@ -15,6 +15,14 @@ CHANNELS = tl.constexpr(32)  # of each product that is summed over a tile
 @triton.jit
 def row_offsets(D: tl.constexpr) -> tl.tensor:
     return tl.arange(0, TILE)[:, None] * D + tl.arange(0, D)[None, :]
+
+
+@triton.jit
+def quantised_rows(x: tl.tensor) -> tl.tuple:
+    """As the forward quantises its queries, so that the logits are the same."""
+    rotated = rotate(x, rotation_matrix(x.dtype))
+    steps = row_steps(rotated, None)
+    return to_int8(rotated * (1.0 / steps)[:, None]), steps
 
 
 @triton.jit

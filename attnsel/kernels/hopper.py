@@ -1,7 +1,5 @@
 """INT8 attention for sm90 in Gluon: a persistent grid of one loader and three warpgroups."""
 
-import copy
-import functools
 from typing import NamedTuple
 
 import torch
@@ -10,15 +8,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnsel.kernels import hopper_schedule
 from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.hopper_query import QUERY_LAYOUT, quantise_query, shared_rotation
+from attnsel.kernels.hopper_ring import barriers, descriptor, next_stage, tma_load
 from attnsel.kernels.hopper_softmax import LOG2_PEAK, follow_tile, fp16_weights, integer_weights
 from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.quantise import Operands, wide_strides
@@ -29,8 +26,6 @@ GROUPS = gl.constexpr(hopper_schedule.GROUPS)
 N = gl.constexpr(128)
 LOGITS_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 ROW_LAYOUT = gl.constexpr(gl.SliceLayout(1, LOGITS_LAYOUT.value))
-
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Triton 3.6's name
 
 
 class _Sizes(NamedTuple):
@@ -66,12 +61,6 @@ def _keys_of(batch_head: gl.tensor, sizes: _Sizes, Counts: gl.tensor) -> gl.tupl
 
 
 @gluon.jit
-def _next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    wrapped = stage + 1 == STAGES
-    return gl.where(wrapped, 0, stage + 1), phase ^ wrapped.to(gl.int32)
-
-
-@gluon.jit
 def _load_tiles(
     K: gl.base_value,
     V: gl.base_value,
@@ -93,7 +82,7 @@ def _load_tiles(
             mbarrier.expect(arrival, K.block_type.nbytes + V.block_type.nbytes)
             tma_load(K, [tile * N, 0], arrival, keys.index(stage))
             tma_load(V, [tile * values.shape[1], 0], arrival, values.index(stage))
-            stage, phase = _next_stage(stage, phase, keys.shape[0])
+            stage, phase = next_stage(stage, phase, keys.shape[0])
 
 
 @gluon.jit
@@ -148,7 +137,7 @@ def _attend_tile(
         product = gl.fma(acc, factors, product)
     tile_sum = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
     row_sum = gl.fma(row_sum, rescale, gl.convert_layout(tile_sum, ROW_LAYOUT))
-    stage, phase = _next_stage(stage, phase, keys.shape[0])
+    stage, phase = next_stage(stage, phase, keys.shape[0])
     return product, row_sum, row_max, stage, phase
 
 
@@ -240,7 +229,7 @@ def _attend_rows(
         for _tile in range(needed, streamed):  # tiles that only the other warpgroups need
             mbarrier.wait(filled.index(stage), phase)
             mbarrier.arrive(freed.index(stage))
-            stage, phase = _next_stage(stage, phase, keys.shape[0])
+            stage, phase = next_stage(stage, phase, keys.shape[0])
 
         if Lse is not None:
             lse_rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)
@@ -308,11 +297,7 @@ def _fwd_kernel(
     keys = gl.allocate_shared_memory(gl.int8, [STAGES, N, D], K.layout)
     value_shape: gl.constexpr = V.block_type.shape
     values = gl.allocate_shared_memory(V.dtype, [STAGES, value_shape[0], value_shape[1]], V.layout)
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(freed.index(stage), count=GROUPS)
+    filled, freed = barriers(STAGES, 1), barriers(STAGES, GROUPS)
     SPREAD: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0])
     if V.dtype == gl.float16:
         one = gl.full([8, N], 1.0, gl.float16, SPREAD)
@@ -342,20 +327,6 @@ def _fwd_kernel(
     )
 
 
-@functools.lru_cache(maxsize=256)
-def _checked_descriptor(shape: torch.Size, dtype: torch.dtype, dim: int) -> TensorDescriptor:
-    width = shape[1]
-    layout = gl.NVMMASharedLayout(min(128, width * dtype.itemsize), 8 * dtype.itemsize)
-    stand_in = torch.empty(shape, dtype=dtype, device="meta")
-    return TensorDescriptor.from_tensor(stand_in, [N.value * dim // width, width], layout)
-
-
-def _tile_descriptor(tensor: torch.Tensor, dim: int) -> TensorDescriptor:
-    descriptor = copy.copy(_checked_descriptor(tensor.shape, tensor.dtype, dim))
-    descriptor.base = tensor
-    return descriptor
-
-
 def attend(
     operands: Operands, output: torch.Tensor, lse: torch.Tensor | None, causal: bool, sm_count: int
 ) -> None:
@@ -363,12 +334,13 @@ def attend(
     query, log2_scale, key, key_scale, value, *others, _, types, _, _ = operands
     dim = key.shape[1]
     plan = hopper_schedule.schedule(batch * heads, query_length, sm_count)
+    value_rows = N.value * dim // value.shape[1]
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
     launch(
         _fwd_kernel,
         (min(plan.items, sm_count), 1),
         (types, lse is None),
-        (query, log2_scale, _tile_descriptor(key, dim), key_scale, _tile_descriptor(value, dim),
+        (query, log2_scale, descriptor(key, N.value), key_scale, descriptor(value, value_rows),
          *others, output, lse, heads, query_length, *plan,
          *wide_strides(query), *wide_strides(output)),
         (head_dim, causal, stages),

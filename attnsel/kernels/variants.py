@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ from attnsel.kernels.scheme import LOG2_E, Scheme, ValueFormat, padded_head_dim
 
 # A sound kernel is within 0.05 on the check's inputs, and a miscompiled one is nowhere near.
 TOLERANCE = 0.08
+HOPPER = "Hopper kernel"
 _FP8_ACCUMULATES_IN_FP16 = TRITON >= (3, 5)
 
 
@@ -81,7 +82,7 @@ def _hopper(gpu: GpuInfo, values: ValueFormat) -> Variant:
 
         hopper.attend(operands, output, lse, causal, gpu.sm_count)
 
-    return Variant("Hopper kernel", Scheme(values, 128, integer_softmax=values == "e4m3"), attend)
+    return Variant(HOPPER, Scheme(values, 128, integer_softmax=values == "e4m3"), attend)
 
 
 def variants(gpu: GpuInfo, head_dim: int, values: ValueFormat) -> list[Variant]:
@@ -143,6 +144,10 @@ def seeded_call(
     return (query, key, value), keep if kernel_key.masked else None, scale, scores
 
 
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return (actual.cpu() - expected).square().sum().sqrt() / expected.square().sum().sqrt()
+
+
 def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
     tensors, keep, scale, scores = seeded_call(kernel_key)
     expected = scores.softmax(-1) @ tensors[2].double()
@@ -150,28 +155,45 @@ def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
     keep = None if keep is None else keep.to(kernel_key.device)
     lse = query.new_empty(query.shape[:3], dtype=torch.float32) if kernel_key.lse else None
     actual = variant(query, key, value, keep, kernel_key.causal, scale, lse)
-    errors = [(actual.cpu() - expected).norm() / expected.norm()]
+    errors = [relative_error(actual, expected)]
     if lse is not None:  # its difference is the relative error of the row's sum
         errors.append((lse.cpu() - scores.logsumexp(-1)).square().mean().sqrt())
     return float(torch.stack(errors).max())
 
 
-@functools.cache
-def verified_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, ...]]:
-    """The fastest variant that compiles and is right on this device, and why not the others."""
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Choice = TypeVar("_Choice", bound=_Named)
+
+
+def first_sound(
+    choices: Sequence[_Choice],
+    error_of: Callable[[_Choice, KernelKey], float],
+    kernel_key: KernelKey,
+) -> tuple[_Choice | None, tuple[str, ...]]:
+    """The first that compiles and is right on this device, and why not those before it."""
     if kernel_key.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("attnsel: run this call once before capturing it in a CUDA graph.")
     failures = []
-    for variant in variants(gpu_of(kernel_key.device), kernel_key.head_dim, kernel_key.values):
+    for choice in choices:
         try:
             with device_of(kernel_key.device):
-                error = _error_against_float64(variant, kernel_key)
+                error = error_of(choice, kernel_key)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
-            failures.append(f"the {variant.name} failed with {one_line(failure)}")
+            failures.append(f"the {choice.name} failed with {one_line(failure)}")
             continue
         if error < TOLERANCE:
-            return variant, tuple(failures)
-        failures.append(f"the {variant.name} had a relative error of {error:.2f} against float64")
+            return choice, tuple(failures)
+        failures.append(f"the {choice.name} had a relative error of {error:.2f} against float64")
     return None, tuple(failures)
+
+
+@functools.cache
+def verified_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, ...]]:
+    choices = variants(gpu_of(kernel_key.device), kernel_key.head_dim, kernel_key.values)
+    return first_sound(choices, _error_against_float64, kernel_key)

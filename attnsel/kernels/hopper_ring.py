@@ -1,0 +1,43 @@
+"""What the Hopper kernels share to stream tiles through a ring of buffers in shared memory."""
+
+import copy
+import functools
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+# The second names are Triton 3.6's.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+@gluon.jit
+def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(made.index(stage), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    wrapped = stage + 1 == STAGES
+    return gl.where(wrapped, 0, stage + 1), phase ^ wrapped.to(gl.int32)
+
+
+@functools.lru_cache(maxsize=256)
+def _checked_descriptor(shape: torch.Size, dtype: torch.dtype, rows: int) -> TensorDescriptor:
+    swizzle = min(128, shape[1] * dtype.itemsize) if len(shape) == 2 else 0
+    layout = gl.NVMMASharedLayout(swizzle, 8 * dtype.itemsize, rank=len(shape))
+    stand_in = torch.empty(shape, dtype=dtype, device="meta")
+    return TensorDescriptor.from_tensor(stand_in, [rows, *shape[1:]], layout)
+
+
+def descriptor(tensor: torch.Tensor, rows: int) -> TensorDescriptor:
+    """For loading a contiguous vector or matrix so many rows at a time."""
+    made = copy.copy(_checked_descriptor(tensor.shape, tensor.dtype, rows))
+    made.base = tensor
+    return made
