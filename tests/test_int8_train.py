@@ -8,13 +8,14 @@ import torch
 from custom_models import Layer
 from support import DEVICE, error, math_attention, random_qkv, results, scaled_query
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("triton")
 
 import attnsel
 from attnsel.adapters import int8_train, registry
-from attnsel.kernels import reference_backward, training, variants
+from attnsel.kernels import portable_backward, reference_backward, training, variants
 
 HERE = variants.gpu_of(torch.device(DEVICE))
 # Their forwards differ in how many keys share a scale.
@@ -23,20 +24,29 @@ GPUS = {
     "wide-tiles": HERE if HERE.has_wgmma else variants.GpuInfo("B200", (10, 0), 148),
 }
 ON_GPU = DEVICE == "cuda"
+IS_HOPPER = variants.variants(HERE, 64, "float16")[0].name == variants.HOPPER
+BACKWARDS = [*GPUS, *["hopper"] * IS_HOPPER]
 
 
 def kernel_on(gpu):
     def attend(query, key, value, mask=None, is_causal=False, **_):
-        variant = variants.variants(GPUS[gpu], query.shape[3], "float16")[0]
+        variant = variants.variants(GPUS.get(gpu, HERE), query.shape[3], "float16")[0]
+        passes = training.passes_after(variant, deterministic=gpu != "hopper")[0]
         keep, scale = None if mask is None else mask.flatten(1), query.shape[3] ** -0.5
-        return training.Attention.apply(variant, query, key, value, keep, is_causal, scale)
+        return training.Attention.apply(passes, query, key, value, keep, is_causal, scale)
 
     return attend
 
 
+@pytest.fixture(params=["geforce", *["hopper"] * IS_HOPPER])
+def kernel(request):
+    """Each backward that runs here."""
+    return kernel_on(request.param)
+
+
 def gradients(tensors, gradient, mask=None, function=None, **options):
     options["enable_gqa"] = True
-    return results(function or kernel_on("geforce"), tensors, mask, options, gradient)[1:]
+    return results(function, tensors, mask, options, gradient)[1:]
 
 
 def worst_error(tensors, gradient=None, mask=None, function=None, **options):
@@ -64,14 +74,14 @@ def test_the_kernels_do_the_reference_arithmetic(gpu, dim):
     ("queries", "keys"),
     [(1, 77), (77, 2), (63, 129), (129, 64), pytest.param(300, 75600, marks=pytest.mark.gpu)],
 )
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", BACKWARDS)
 def test_lengths_with_grouped_heads(gpu, queries, keys, causal):
     batch, kv_heads = (2, 2) if ON_GPU or queries == 1 else (1, 1)  # the interpreter is slow
     tensors = random_qkv(batch, 2 * kv_heads, queries, keys, 64, kv_heads=kv_heads)
     assert worst_error(tensors, function=kernel_on(gpu), is_causal=causal) < 0.03
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", BACKWARDS)
 def test_hidden_keys_get_zeros_and_change_nothing(gpu):
     query, key, value = random_qkv(3, 1, 70, 200, 64)
     shares = torch.tensor([0.9, 0.2, 0.0], device=DEVICE)[:, None, None, None]
@@ -115,38 +125,41 @@ HARD = {
 
 
 @pytest.mark.parametrize("case", HARD)
-def test_hard_inputs(case):
+def test_hard_inputs(case, kernel):
     tensors = random_qkv(1, 1, 128, 4096 if ON_GPU else 256, 128)
     gradient = torch.randn_like(tensors[0])
     HARD[case](*tensors, gradient)
-    assert worst_error(tensors, gradient) < 0.06
+    # The Hopper backward takes delta from the rounded output, as 16-bit kernels do.
+    is_like_theirs = ON_GPU and case in ("value-mean", "each-query-its-own-key")
+    theirs = worst_error(tensors, gradient, function=sdpa) if is_like_theirs else 0
+    assert worst_error(tensors, gradient, function=kernel) < max(0.06, 2 * theirs)
 
 
-def test_a_float16_loss_scale_changes_nothing_until_it_overflows():
+def test_a_float16_loss_scale_changes_nothing_until_it_overflows(kernel):
     tensors = random_qkv(1, 1, 64, 64, 64, torch.float16)
     tensors[0] *= 4
     gradient = torch.randn_like(tensors[0])
-    plain, scaled = (gradients(tensors, gradient * factor) for factor in (1, 1024))
+    plain, scaled = (gradients(tensors, gradient * factor, None, kernel) for factor in (1, 1024))
     assert max(error(x.float() / 1024, y) for x, y in zip(scaled, plain, strict=True)) < 0.003
-    assert gradients(tensors, gradient.sign() * 60000)[2].isinf().any()
+    assert gradients(tensors, gradient.sign() * 60000, None, kernel)[2].isinf().any()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("which", range(4), ids=["query", "key", "value", "gradient"])
-def test_what_is_not_finite_shows_in_all_gradients_of_its_head(which, bad):
+def test_what_is_not_finite_shows_in_all_gradients_of_its_head(which, bad, kernel):
     tensors = random_qkv(1, 2, 40, 70, 64)
     tensors.append(torch.randn_like(tensors[0]))
     tensors[which][0, 1, 9, 3] = bad
-    for each in gradients(tensors[:3], tensors[3]):
+    for each in gradients(tensors[:3], tensors[3], None, kernel):
         assert each[0, 1].isnan().any() and each[0, 0].isfinite().all()
 
 
-def test_any_layout_of_the_gradient_gives_the_same_bits():
+def test_any_layout_of_the_gradient_gives_the_same_bits(kernel):
     tensors = random_qkv(2, 2, 40, 70, 64)
     broadcast = torch.randn_like(tensors[0][:1, :, :, :1]).expand_as(tensors[0])
-    first = gradients(tensors, broadcast)
-    assert all(map(torch.equal, first, gradients(tensors, broadcast.contiguous())))
+    first = gradients(tensors, broadcast, None, kernel)
+    assert all(map(torch.equal, first, gradients(tensors, broadcast.contiguous(), None, kernel)))
 
 
 class Block(nn.Module):
@@ -213,18 +226,43 @@ def test_second_derivatives_are_refused():
         first.sum().backward()
 
 
-def test_a_wrong_backward_is_never_used(monkeypatch):
-    def halved(*args):
-        return [x / 2 for x in backward(*args)]
+@pytest.fixture
+def unverified(monkeypatch):
+    monkeypatch.setattr(training, "verified_passes", training.verified_passes.__wrapped__)
 
-    backward = training.backward
-    monkeypatch.setattr(training, "backward", halved)
-    monkeypatch.setattr(
-        training, "verified_for_training", training.verified_for_training.__wrapped__
-    )
+
+def halve(monkeypatch, module, name):
+    backward = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: [x / 2 for x in backward(*args)])
+
+
+def test_a_wrong_backward_is_never_used(monkeypatch, unverified):
+    halve(monkeypatch, portable_backward, "backward")
+    halve(monkeypatch, training, "_hopper_backward")
     tensors = [x.requires_grad_() for x in random_qkv(dim=24)]
-    with pytest.raises(attnsel.UnsupportedError, match=r"dq had a relative error of 0\.50"):
+    with pytest.raises(attnsel.UnsupportedError, match=r"backward had a relative error of 0\.50"):
         attnsel.attention(*tensors, backend="int8_train")
+
+
+def by_name(*tensors, **options):
+    return attnsel.attention(*tensors, **options, backend="int8_train")
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+def test_the_portable_backward_stands_in_for_a_wrong_hopper_one(monkeypatch, unverified):
+    halve(monkeypatch, training, "_hopper_backward")
+    assert worst_error(random_qkv(), function=by_name) < 0.03
+
+
+@pytest.mark.gpu
+def test_deterministic_algorithms_give_the_same_bits(request):
+    tensors = random_qkv(1, 4, 4096, 8192, 128)
+    gradient = torch.randn_like(tensors[0])
+    gradients(tensors, gradient, None, by_name)
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    first, second = (gradients(tensors, gradient, None, by_name) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 @pytest.mark.parametrize(

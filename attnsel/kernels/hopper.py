@@ -21,6 +21,7 @@ from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.quantise import Operands, wide_strides
 from attnsel.kernels.rotation import QUERY_NORM_LIMIT
 
+Y = 0
 ROWS = gl.constexpr(hopper_schedule.GROUP_ROWS)
 GROUPS = gl.constexpr(hopper_schedule.GROUPS)
 N = gl.constexpr(128)
@@ -98,6 +99,7 @@ def _attend_tile(
     seen: gl.tensor,
     ring: gl.tuple,
     ones: gl.shared_memory_descriptor,
+    key_scale, order, GROUP: gl.constexpr, Y: gl.constexpr,
 ) -> gl.tuple:
     """Add one tile of keys to the running sums, which are relative to `row_max`."""
     acc, row_sum, row_max, stage, phase = state
@@ -113,30 +115,45 @@ def _attend_tile(
     neg_logits = warpgroup_mma_wait(
         0, (warpgroup_mma(query, key, neg_logits, use_acc=False, is_async=True),)
     )
+    if Y & 2:
+        key_scale = gl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [key_scale.to(gl.int64)], gl.float32, False, 1)
+    scale *= key_scale
+    if Y & 8:
+        mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
     if FP8:
         weights, tile_max = integer_weights(neg_logits, seen, scale, OPERAND)
         # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
         value = values.index(stage).permute([1, 0])
         product = warpgroup_mma(weights, value, gl.zeros_like(acc), use_acc=False, is_async=True)
     else:
-        weights, acc, row_max, rescale = fp16_weights(
+        weights, acc, row_max, rescale, tile_sum = fp16_weights(
             neg_logits, seen, scale, row_max, acc, OPERAND
         )
+        if Y & 16:
+            mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
         product = warpgroup_mma(weights, values.index(stage), acc, is_async=True)
+    if Y & 24:
+        mbarrier.arrive(order.index((GROUP + 1) % 3))
     # A product with ones sums the weights as they were rounded, and costs no instructions.
     weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUM_LAYOUT, 4 if FP8 else 2))
     sums = gl.zeros([ROWS, 8], gl.float32, SUM_LAYOUT)
-    sums = warpgroup_mma(weights, ones.permute([1, 0]), sums, use_acc=False, is_async=True)
+    if (Y & 1) == 0:
+        sums = warpgroup_mma(weights, ones.permute([1, 0]), sums, use_acc=False, is_async=True)
     if FP8:
         row_max, rescale = follow_tile(row_max, row_sum, tile_max)
-    product, sums = warpgroup_mma_wait(0, (product, sums))
+    if Y & 1:
+        row_sum = gl.fma(row_sum, rescale, tile_sum)
+        product = warpgroup_mma_wait(0, (product,))
+    else:
+        product, sums = warpgroup_mma_wait(0, (product, sums))
     mbarrier.arrive(freed.index(stage))
 
     if FP8:
         factors = gl.convert_layout(rescale, gl.SliceLayout(1, LAYOUT))[:, None]
         product = gl.fma(acc, factors, product)
-    tile_sum = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
-    row_sum = gl.fma(row_sum, rescale, gl.convert_layout(tile_sum, ROW_LAYOUT))
+    if (Y & 1) == 0:
+      tile_sum = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
+      row_sum = gl.fma(row_sum, rescale, gl.convert_layout(tile_sum, ROW_LAYOUT))
     stage, phase = next_stage(stage, phase, keys.shape[0])
     return product, row_sum, row_max, stage, phase
 
@@ -184,10 +201,11 @@ def _attend_rows(
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
+    Y: gl.constexpr,
 ) -> None:
     """One warpgroup's 64 rows of each item."""
     Query, log2_scale, KScale, VAffine, Output = tensors
-    queries, rotation, ones = buffers
+    queries, rotation, ones, order = buffers
     heads, tiles, items = sizes.heads, sizes.tiles, sizes.items
     keys, values, filled, freed = ring
     D: gl.constexpr = keys.shape[2]
@@ -215,20 +233,23 @@ def _attend_rows(
 
         zeros = gl.zeros([ROWS], gl.float32, ROW_LAYOUT)
         state = (gl.zeros([ROWS, D], gl.float32, LAYOUT), zeros, zeros - float("inf"), stage, phase)
+        if Y & 4:
+            gl.inline_asm_elementwise("{.reg .b32 a, b; .reg .pred p; mov.u32 a, %clock; L${:uid}: mov.u32 b, %clock; sub.u32 b, b, a; setp.lt.u32 p, b, $1; @p bra L${:uid};}", "=r,r", [gl.to_tensor(GROUP * (D * 7 if values.dtype == gl.float16 else D * 5))], gl.int32, False, 1)
         for tile in range(whole):
-            scale = query_scale * gl.load(scales + tile)
-            state = _attend_tile(state, query, scale, None, ring, ones)
+            state = _attend_tile(state, query, query_scale, None, ring, ones, scales + tile if Y & 2 else gl.load(scales + tile), order, GROUP, Y)
         for tile in range(whole, needed):
             rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)
             visible = gl.minimum(rows + 1, count) if CAUSAL else rows * 0 + count
             places = gl.arange(0, N, gl.SliceLayout(0, LOGITS_LAYOUT))
             seen = places[None, :] < (visible - tile * N)[:, None]
-            scale = query_scale * gl.load(scales + tile)
-            state = _attend_tile(state, query, scale, seen, ring, ones)
+            state = _attend_tile(state, query, query_scale, seen, ring, ones, scales + tile if Y & 2 else gl.load(scales + tile), order, GROUP, Y)
         acc, row_sum, row_max, stage, phase = state
         for _tile in range(needed, streamed):  # tiles that only the other warpgroups need
             mbarrier.wait(filled.index(stage), phase)
             mbarrier.arrive(freed.index(stage))
+            if Y & 24:
+                mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
+                mbarrier.arrive(order.index((GROUP + 1) % 3))
             stage, phase = next_stage(stage, phase, keys.shape[0])
 
         if Lse is not None:
@@ -291,6 +312,7 @@ def _fwd_kernel(
     HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
     STAGES: gl.constexpr,
+    Y: gl.constexpr,
 ) -> None:
     D: gl.constexpr = K.block_type.shape[1]
     queries = gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, D], K.layout)
@@ -306,7 +328,7 @@ def _fwd_kernel(
     ones = gl.allocate_shared_memory(
         V.dtype, [8, N], gl.NVMMASharedLayout(128, V.dtype.primitive_bitwidth), one
     )
-    buffers = (queries, shared_rotation(Q.dtype.element_ty), ones)
+    buffers = (queries, shared_rotation(Q.dtype.element_ty), ones, barriers(4, 1))
     fence_async_shared()
 
     Query, Output = (Q, q_batch, q_head, q_row), (Out, o_batch, o_head, o_row)
@@ -317,9 +339,9 @@ def _fwd_kernel(
     )
     gl.warp_specialize(
         [
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 0, HEAD_DIM, CAUSAL)),
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 1, HEAD_DIM, CAUSAL)),
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 2, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 0, HEAD_DIM, CAUSAL, Y)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 1, HEAD_DIM, CAUSAL, Y)),
+            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 2, HEAD_DIM, CAUSAL, Y)),
             (_load_tiles, (K, V, ring, sizes, Counts, CAUSAL)),
         ],
         [4, 4, 1],
@@ -343,7 +365,7 @@ def attend(
         (query, log2_scale, descriptor(key, N.value), key_scale, descriptor(value, value_rows),
          *others, output, lse, heads, query_length, *plan,
          *wide_strides(query), *wide_strides(output)),
-        (head_dim, causal, stages),
+        (head_dim, causal, stages, Y),
         fuse=False,  # a tile's best score must round the same way at each use
         num_warps=4,
         maxnreg=128,

@@ -4,35 +4,25 @@ A block holds one tile of keys and walks over the queries, in turns. Two warpgro
 for 64 keys each. A third loads the queries, and adds each turn's dS.K to dQ in global memory.
 """
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from attnsel.kernels.hopper_ring import barriers, next_stage, sync_warps, tma_load
+from attnsel.kernels.hopper_ring import barriers, sync_warps, tma_add, tma_load
 from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.scheme import BACKWARD_TILE
 
 M = gl.constexpr(BACKWARD_TILE)  # queries in a turn, and keys of a warpgroup
 N = gl.constexpr(2 * BACKWARD_TILE)
-STAGES = gl.constexpr(3)
 LOGITS_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32]))
 SQUARE_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 COLUMN_LAYOUT = gl.constexpr(gl.SliceLayout(0, SQUARE_LAYOUT.value))
-
-# A thread adds its 32 sums four at a time, beside its neighbours' fours. `finish_dq` reorders them.
-ADD_SUMS = gl.constexpr(
-    "".join(
-        f"red.global.add.v4.f32 [$8+{512 * i}], {{${40 + i}, ${41 + i}, ${42 + i}, ${43 + i}}};"
-        for i in range(0, 32, 4)
-    )
-)
-ADD_CONSTRAINTS = gl.constexpr(",".join(["=r"] * 8 + ["l"] * 32 + ["f"] * 32))
 
 
 @gluon.jit
@@ -47,14 +37,14 @@ def _load_turn(turn: gl.tensor, walk: gl.tuple, Sources: gl.tuple, ring: gl.tupl
     QInt8, Q, G, Vectors = Sources
     narrow_queries, queries, gradients, vectors, filled = ring
     if turn < walk[3]:
-        place, stage = _place(turn, walk), turn % STAGES
-        arrival = filled.index(stage)
-        mbarrier.expect(arrival, QInt8.block_type.nbytes + 2 * Q.block_type.nbytes + 3 * 4 * M)
-        tma_load(QInt8, [place * M, 0], arrival, narrow_queries.index(turn % 2))
-        for each in gl.static_range(3):
-            tma_load(Vectors, [(3 * place + each) * M], arrival, vectors.index(turn % 2 * 3 + each))
-        tma_load(G, [place * M, 0], arrival, gradients.index(stage))
-        tma_load(Q, [place * M, 0], arrival, queries.index(stage))
+        first, slot = _place(turn, walk) * M, turn & 1
+        arrival = filled.index(slot)
+        narrow_bytes: gl.constexpr = QInt8.block_type.nbytes + Vectors.block_type.nbytes
+        mbarrier.expect(arrival, narrow_bytes + 2 * Q.block_type.nbytes)
+        tma_load(QInt8, [first, 0], arrival, narrow_queries.index(slot))
+        tma_load(Vectors, [4 * first], arrival, vectors.index(slot))
+        tma_load(G, [first, 0], arrival, gradients.index(slot))
+        tma_load(Q, [first, 0], arrival, queries.index(turn % queries.shape[0]))
 
 
 @gluon.jit
@@ -63,31 +53,35 @@ def _sum_dq(
     Sources: gl.tuple,
     ring: gl.tuple,
     handover: gl.tuple,
-    DQSums: gl.tensor,
+    DQSums: gl.base_value,
+    outbox: gl.shared_memory_descriptor,
     key_scale: gl.tensor,
     X: gl.constexpr,
 ) -> None:
     wide_keys, ds_tiles, written, taken = handover
     PARTS: gl.constexpr = wide_keys.shape[0]
-    rows = gl.arange(0, M, gl.SliceLayout(1, SQUARE_LAYOUT))[:, None]
-    threads = rows // 16 * 32 + rows % 8 * 4 + gl.arange(0, 64, COLUMN_LAYOUT)[None, :] % 8 // 2
+    BOXES: gl.constexpr = outbox.shape[0]
     for turn in range(walk[3]):
-        mbarrier.wait(written.index(turn % 2), turn // 2 % 2)
-        # Both warpgroups are past this turn's logits and the last turn's products.
+        first, slot = _place(turn, walk) * (PARTS * M), turn & 1
+        mbarrier.wait(written.index(slot), turn >> 1 & 1)
+        # Both warpgroups are past all of this turn's products but dK.
         _load_turn(turn + 2, walk, Sources, ring)
-        ds = ds_tiles.index(turn % 2).permute([1, 0])
+        ds = ds_tiles.index(slot).permute([1, 0])
         # Unrolled, the parts would be in flight together, and there are no registers for that.
-        for part in tl.range(PARTS + (walk[3] < 0).to(gl.int32)):
+        for part in range(PARTS + (walk[3] < 0).to(gl.int32)):
             dq = gl.zeros([M, 64], gl.float32, SQUARE_LAYOUT)
             dq = warpgroup_mma(ds, wide_keys.index(part), dq, use_acc=False, is_async=True)
             dq = warpgroup_mma_wait(0, (dq,)) * key_scale
-            Sums = DQSums + (_place(turn, walk).to(gl.int64) * PARTS + part) * (M * 64)
+            tma.store_wait(BOXES - 1)
+            sync_warps()
+            mbarrier.arrive(taken.index(slot), pred=part == PARTS - 1)
+            box = outbox.index((turn * PARTS + part) & (BOXES - 1))
+            box.store(dq)
+            fence_async_shared()
+            sync_warps()
             if (X & 4) == 0 or key_scale == 123.0:
-                gl.inline_asm_elementwise(
-                    ADD_SUMS, ADD_CONSTRAINTS, [(Sums + 4 * threads).to(gl.int64), dq], gl.int8, False, 32
-                )
-        sync_warps()
-        mbarrier.arrive(taken.index(turn % 2))
+                tma_add(DQSums, [first + part * M, 0], box)
+    tma.store_wait(0)
 
 
 @gluon.jit
@@ -102,20 +96,21 @@ def _turn(
     X: gl.constexpr,
 ) -> gl.tuple:
     """Tiles are transposed, with a row for each key."""
-    dk, dv, stage, phase = state
+    dk, dv = state
     key, value, logit_scale = own
     narrow_queries, queries, gradients, vectors, filled = ring
     _, ds_tiles, written, taken = handover
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, dk.type.layout, 2)
-    slot, gradient = turn & 1, gradients.index(stage)
+    slot, phase = turn & 1, turn >> 1 & 1
+    gradient, vector = gradients.index(slot), vectors.index(slot)
 
-    mbarrier.wait(filled.index(stage), phase)
+    mbarrier.wait(filled.index(slot), phase)
     logits = gl.zeros([M, M], gl.int32, LOGITS_LAYOUT)
     query = narrow_queries.index(slot).permute([1, 0])
     logits = warpgroup_mma(key, query, logits, use_acc=False, is_async=True)
-    slope = vectors.index(3 * slot).load(COLUMN_LAYOUT) * logit_scale
+    slope = vector.slice(0, M).load(COLUMN_LAYOUT) * logit_scale
     logits = gl.convert_layout(warpgroup_mma_wait(0, (logits,)), SQUARE_LAYOUT, assert_trivial=True)
-    neg_lse = vectors.index(3 * slot + 1).load(COLUMN_LAYOUT)
+    neg_lse = vector.slice(M, M).load(COLUMN_LAYOUT)
     p = gl.exp2(gl.fma(logits.to(gl.float32), slope[None, :], neg_lse[None, :]))
     if seen is not None:
         p = gl.where(seen, p, 0.0)
@@ -131,7 +126,7 @@ def _turn(
     dp = warpgroup_mma_wait(X & 1, (dp,))
     if X & 2:
         dp = gl.convert_layout(dp, SQUARE_LAYOUT).to(gl.float32)
-    dp -= vectors.index(3 * slot + 2).load(COLUMN_LAYOUT)[None, :]
+    dp -= vector.slice(2 * M, M).load(COLUMN_LAYOUT)[None, :]
     if value.dtype == gl.bfloat16:
         ds = gl.inline_asm_elementwise(
             "mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [p, dp.to(p.dtype)], p.dtype, True, 2
@@ -140,16 +135,21 @@ def _turn(
         ds = (p.to(gl.float32) * dp).to(p.dtype)
     if (X & 1) == 0:
         dv = warpgroup_mma(gl.convert_layout(p, OPERAND), gradient, dv, is_async=True)
-    dk = warpgroup_mma(gl.convert_layout(ds, OPERAND), queries.index(stage), dk, is_async=True)
+    query = queries.index(turn % queries.shape[0])
+    dk = warpgroup_mma(gl.convert_layout(ds, OPERAND), query, dk, is_async=True)
 
-    mbarrier.wait(taken.index(slot), (turn >> 1 & 1) ^ 1)
+    mbarrier.wait(taken.index(slot), phase ^ 1)
     ds_tiles.index(slot).slice(GROUP * M, M).store(ds)
-    fence_async_shared()
+    if X & 8:
+        dk, dv = warpgroup_mma_wait(0, (dk, dv))
+    else:
+        dv = warpgroup_mma_wait(1, (dv,))
+    fence_async_shared()  # ptxas 12.8 crashes on a fence just before a wait
     sync_warps()
     mbarrier.arrive(written.index(slot))
-    dk, dv = warpgroup_mma_wait(0, (dk, dv))
-    stage, phase = next_stage(stage, phase, STAGES)
-    return dk, dv, stage, phase
+    if (X & 8) == 0:
+        dk = warpgroup_mma_wait(0, (dk,))
+    return dk, dv
 
 
 @gluon.jit
@@ -199,8 +199,10 @@ def _sum_dkv(
     fence_async_shared()
     sync_warps()
 
+    if X & 32:
+        key = key.load(gl.DotOperandLayout(0, LOGITS_LAYOUT, 4))
     zeros = gl.zeros([M, D], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 16]))
-    state, own = (zeros, zeros, gl.to_tensor(0), gl.to_tensor(0)), (key, value, logit_scale)
+    state, own = (zeros, zeros), (key, value, logit_scale)
     diagonal = gl.minimum(N // M * group, turns) if CAUSAL else 0
     masked = gl.where(first_key + N > count, turns, diagonal)
     for turn in range(masked):
@@ -236,7 +238,7 @@ def bwd_kernel(
     Q: gl.base_value,
     G: gl.base_value,
     Vectors: gl.base_value,
-    DQSums: gl.tensor,
+    DQSums: gl.base_value,
     K: gl.tensor,
     KScale: gl.tensor,
     Order: gl.tensor,
@@ -264,15 +266,16 @@ def bwd_kernel(
     if first_key >= count:
         return
     skipped = gl.minimum(first_key // M, blocks) if CAUSAL else 0
-    walk = (batch_head * group * blocks + skipped, group, blocks, (blocks - skipped) * group, gl.program_id(0) % 32 * (X >> 4))
+    walk = (batch_head * group * blocks + skipped, group, blocks, (blocks - skipped) * group, gl.program_id(0) % 32 * (X >> 4 & 1))
 
     # INT8 queries and the vectors are needed for half a turn only, so two slots are enough.
-    vectors = gl.allocate_shared_memory(gl.float32, [2 * 3, M], Vectors.layout)
-    ring = (_stack(2, QInt8), _stack(STAGES, Q), _stack(STAGES, G), vectors, barriers(STAGES, 1))
+    vectors = gl.allocate_shared_memory(gl.float32, [2, 4 * M], Vectors.layout)
+    ring = (_stack(2, QInt8), _stack(2 if X & 8 else 3, Q), _stack(2, G), vectors, barriers(2, 1))
     wide_keys = gl.allocate_shared_memory(Q.dtype, [D // 64, N, 64], Q.layout)
     ds_tiles = gl.allocate_shared_memory(Q.dtype, [2, N, M], Q.layout)
     handover = (wide_keys, ds_tiles, barriers(2, 2), barriers(2, 1))
     buffers, Sources = (_stack(2, QInt8), _stack(2, Q)), (QInt8, Q, G, Vectors)
+    outbox = _stack(2 if X & 8 or D == 64 else 1, DQSums)
     fence_async_shared()
     sync_warps()
     for turn in gl.static_range(2):
@@ -289,7 +292,7 @@ def bwd_kernel(
     )  # fmt: skip
     gl.warp_specialize(
         [
-            (_sum_dq, (walk, Sources, ring, handover, DQSums, key_scale, X)),
+            (_sum_dq, (walk, Sources, ring, handover, DQSums, outbox, key_scale, X)),
             (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 0, CAUSAL, X)),
             (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 1, CAUSAL, X)),
         ],

@@ -39,8 +39,8 @@ def _prepare_queries(
     QInt8: tl.tensor,  # [B * H * blocks * TILE, D], written here like the next four
     QBlocks: tl.tensor,
     GBlocks: tl.tensor,
-    Vectors: tl.tensor,  # [B * H * blocks, 3, TILE]: the query's step, minus lse, and delta
-    DQSums: tl.tensor,
+    Vectors: tl.tensor,  # [B * H * blocks, 4, TILE]: the query's step, minus lse, and delta
+    DQSums: tl.tensor,  # [B * H * blocks, D / 64, TILE, 64], zeroed
     Lse: tl.tensor,
     Q: tl.tensor,
     Out: tl.tensor,
@@ -73,7 +73,7 @@ def _prepare_queries(
     tl.store(GBlocks + offsets, gradient)
     tl.store(DQSums + offsets, 0.0)
     delta = tl.sum(gradient.to(tl.float32) * output.to(tl.float32), 1)
-    Vectors += place * (3 * TILE) + tl.arange(0, TILE)
+    Vectors += place * (4 * TILE) + tl.arange(0, TILE)
     tl.store(Vectors, steps)
     tl.store(Vectors + TILE, 0.0 * delta - lse)  # so that what is not finite reaches dV too
     tl.store(Vectors + 2 * TILE, delta)
@@ -91,12 +91,11 @@ def _finish_dq(
     D: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, rows = _locate(heads, length)
-    DQSums += tl.program_id(0).to(tl.int64) * (TILE * D) + tl.arange(0, TILE * CHANNELS)
+    DQSums += tl.program_id(0).to(tl.int64) * (TILE * D) + tl.arange(0, TILE)[:, None] * 64
     sums = ()
-    for part in tl.static_range(D // CHANNELS):
-        # From [eight channels, warp, row, pair of channels, lower eight rows, channel].
-        by_thread = tl.load(DQSums + part * TILE * CHANNELS).reshape(CHANNELS // 8, 4, 8, 4, 2, 2)
-        sums += (by_thread.permute(1, 4, 2, 0, 3, 5).reshape(TILE, CHANNELS),)  # type: ignore[assignment]
+    for first in tl.static_range(0, D, CHANNELS):
+        Part = DQSums + first // 64 * (TILE * 64) + first % 64
+        sums += (tl.load(Part + tl.arange(0, CHANNELS)[None, :]),)  # type: ignore[assignment]
     DQ += (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
     store_unrotated(DQ, rows < length, sums, scale, HEAD_DIM)
 
@@ -110,7 +109,7 @@ def backward(saved: Saved, gradient: torch.Tensor, causal: bool, scale: float) -
 
     shape = (grid[0] * BACKWARD_TILE, dim)
     matrices = [query.new_empty(shape, dtype=each) for each in (torch.int8, *[query.dtype] * 2)]
-    vectors, sums = (query.new_empty(each, dtype=torch.float32) for each in (3 * shape[0], shape))
+    vectors, sums = (query.new_empty(each, dtype=torch.float32) for each in (4 * shape[0], (shape[0] * dim // 64, 64)))
     strides = (*wide_strides(query), *wide_strides(output), *wide_strides(gradient))
     sources = (saved.lse, query, output, gradient, heads, length, *strides)
     launch(_prepare_queries, grid, types, (*matrices, vectors, sums, *sources), (head_dim, dim))
@@ -120,7 +119,8 @@ def backward(saved: Saved, gradient: torch.Tensor, causal: bool, scale: float) -
         bwd_kernel,
         (batch * kv_heads * tiles, 1),
         types,
-        (*(descriptor(each, BACKWARD_TILE) for each in (*matrices, vectors)), sums,
+        (*(descriptor(each, BACKWARD_TILE) for each in matrices),
+         descriptor(vectors, 4 * BACKWARD_TILE), descriptor(sums, BACKWARD_TILE),
          saved.key, saved.key_scale, saved.order, saved.key_counts, value, dk, dv,
          scale, scale * LOG2_E, heads // kv_heads, kv_heads, blocks, key_length, tiles,
          *wide_strides(value), *wide_strides(dk)),

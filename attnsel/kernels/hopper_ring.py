@@ -2,14 +2,26 @@
 
 import copy
 import functools
+from typing import Any
 
 import torch
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-# The second names are Triton 3.6's.
+
+@builtin  # type: ignore[misc]
+def _tma_add(target: Any, place: Any, source: Any, _semantic: Any = None) -> None:
+    place = _semantic._convert_to_ir_values(place, require_i64=False)
+    kind = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(kind, target.handle, place, source.handle)
+
+
+# The second of each pair is for Triton 3.6.
+tma_add = getattr(tma, "async_atomic_add", None) or _tma_add
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 

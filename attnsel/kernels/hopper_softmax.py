@@ -126,4 +126,4 @@ def fp16_weights(
     weights = gl.exp2(gl.fma(neg_logits.to(gl.float32), -slope[:, None], offset[:, None]))
     if seen is not None:
         weights = gl.where(seen, weights, 0.0)
-    return gl.convert_layout(weights.to(gl.float16), OPERAND), acc, new_max, rescale
+    return gl.convert_layout(weights.to(gl.float16), OPERAND), acc, new_max, rescale, gl.sum(weights, 1)
