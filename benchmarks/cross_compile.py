@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -13,17 +14,8 @@ from attnsel.kernels import training
 from attnsel.kernels.variants import GpuInfo, Variant
 
 
-def compile_for(
-    gpu: GpuInfo,
-    variant: Variant,
-    head_dim: int,
-    dtype: torch.dtype,
-    causal: bool,
-    masked: bool,
-    lse: bool = False,
-    backward: bool = False,
-) -> list[Any]:
-    """Triton's compiled kernels in the order of their launch, so attention's are last."""
+def compiled_by(gpu: GpuInfo, launch: Callable[[], object]) -> list[Any]:
+    """Triton's compiled kernels, in the order in which `launch` would have run them."""
     driver = mock.Mock(
         get_current_device=lambda: gpu.capability,  # Triton keeps kernels for each device
         get_current_target=lambda: GPUTarget(
@@ -36,13 +28,29 @@ def compile_for(
     def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
         compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
 
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        launch()
+    return compiled
+
+
+def compile_for(
+    gpu: GpuInfo,
+    variant: Variant,
+    head_dim: int,
+    dtype: torch.dtype,
+    causal: bool,
+    masked: bool,
+    lse: bool = False,
+    backward: bool = False,
+) -> list[Any]:
+    """The kernels of one call. Attention's are last."""
     tensor = torch.zeros(1, 2, 16, head_dim, dtype=dtype)
     keep = torch.ones(1, 16, dtype=torch.bool) if masked else None
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        call = (tensor, tensor, tensor, keep, causal, 1.0)
-        if backward:
-            for passes in training.passes_after(variant, deterministic=False):
-                passes.backward(passes.forward(*call), tensor, causal, 1.0)
-        else:
-            variant(*call, torch.zeros(1, 2, 16) if lse else None)
-    return compiled
+    call = (tensor, tensor, tensor, keep, causal, 1.0)
+
+    def train() -> None:
+        for passes in training.passes_after(variant, deterministic=False):
+            passes.backward(passes.forward(*call), tensor, causal, 1.0)
+
+    sums = torch.zeros(1, 2, 16) if lse else None
+    return compiled_by(gpu, train if backward else lambda: variant(*call, sums))

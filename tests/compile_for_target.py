@@ -5,9 +5,11 @@ import json
 import sys
 
 import torch
-from cross_compile import compile_for
+from cross_compile import compile_for, compiled_by
 
+from attnsel import Sparse
 from attnsel.kernels import variants
+from attnsel.sparse import call
 
 gpu = variants.GpuInfo(sys.argv[1], divmod(int(sys.argv[2]), 10), 128)
 results = []
@@ -29,9 +31,10 @@ for dim, dtype, causal, masked in [
         compiled = compile_for(gpu, variant, dim, dtype, causal, masked, backward=True)
         shared = max(kernel.metadata.shared for kernel in compiled)
         results.append({"variant": compiled[-1].name, "values": "float16", "shared": shared})
-(variant,) = variants.variants(gpu, 128, "int8")
-lists = torch.zeros(2, 2, 1, dtype=torch.int32).unbind()
-variant = variant._replace(attend=functools.partial(variant.attend, tile_lists=lists))
-kernel = compile_for(gpu, variant, 128, torch.bfloat16, False, True, lse=True)[-1]
-results.append({"variant": "on tile lists", "values": "int8", "shared": kernel.metadata.shared})
+for dim in (128, 256)[: 1 + (gpu.capability == (8, 6))]:
+    variant, tensor = call.choices(gpu, dim, False)[0], torch.zeros(1, 2, 1600, dim).bfloat16()
+    arguments = (variant, tensor, tensor, tensor, None, 1.0, Sparse())
+    compiled = compiled_by(gpu, functools.partial(call.attend, *arguments))
+    shared = max(kernel.metadata.shared for kernel in compiled)
+    results.append({"variant": "on tile lists", "values": "int8", "shared": shared})
 print(json.dumps(results))

@@ -144,3 +144,15 @@ def install(folder, distribution, version, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
+
+
+def clustered(length, heads=1, dim=64, noise=0.25):
+    """Tokens of 40 kinds in a subspace, shuffled. A query attends to the keys of its own kind."""
+    kinds = torch.randint(40, (length,))
+    centres, values = torch.randn(2, heads, 40, dim)
+    tensors = [
+        x[:, kinds] + noise * torch.randn(heads, length, dim) for x in (centres, centres, values)
+    ]
+    for x in tensors[:2]:
+        x[..., 40:] *= 0.1
+    return [x[None].to(DEVICE, torch.bfloat16) for x in tensors]

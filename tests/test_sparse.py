@@ -1,4 +1,4 @@
-"""attnsel.Sparse: its kernel, its error budget, and when it stays dense."""
+"""attnsel.Sparse: its error budget, and when it stays dense."""
 
 import types
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from custom_models import Layer
-from support import DEVICE, error, math_attention, random_qkv
+from support import DEVICE, clustered, error, math_attention, random_qkv
 
 pytest.importorskip("triton")
 
@@ -14,40 +14,38 @@ import attnsel
 from attnsel import Sparse
 from attnsel.dispatch import sparsity
 from attnsel.integrations.progress import progress_of
-from attnsel.kernels import portable, variants
-from attnsel.sparse import call
+from attnsel.sparse import call, reference
 
 
-def exactly_on_tiles(tensors, count, scale, kept):
-    """What the kernel computes, without its rounding. The interpreter is slow on long calls."""
-    query, key, value = (x.float() for x in tensors)
-    shape = portable.tiling(variants.gpu_of(query.device).has_wgmma, query.shape[2], "int8")
-    seen = kept.repeat_interleave(shape.rows, 1).repeat_interleave(shape.keys, 2)
-    keys = torch.arange(key.shape[1], device=DEVICE)
-    seen = seen[:, : query.shape[1], : len(keys)] | (keys >= count // shape.keys * shape.keys)
-    logits = (query * scale @ key.mT).masked_fill_(~(seen & (keys < count)), -torch.inf)
-    return logits.softmax(2).nan_to_num().matmul(value).to(tensors[0]), logits.logsumexp(2)
+def in_plain_torch(variant, query, key, value, keep, scale, options):
+    """The arithmetic that test_sparse_kernels.py holds the kernels to."""
+    output, shape = torch.empty_like(query), call.shape_for(variant, query.shape[2], key.shape[2])
+    densities, checked = [], []
+    for index in range(query.shape[1]):
+        tensors = [x[0, index].float() for x in (query, key, value)]
+        orders = reference.orders(*tensors[:2], shape.outliers)
+        head = reference.Head(tensors, orders, scale, shape)
+        runs = head.runs(options.density or head.density_for(call.allowed_error(variant, options)))
+        output[0, index, orders[0]] = head.attend(torch.arange(query.shape[2]), runs).to(output)
+        places, exact = head.sample_rows(3)
+        checked.append(torch.stack([output[0, index, orders[0][places]] - exact, exact]))
+        densities.append(1 - (~runs).float().mean(0).sum() * shape.tile_keys / key.shape[2])
+    difference, exact = torch.cat(checked, 1)
+    return output, torch.stack(densities).mean(), difference.norm() / exact.norm()
 
 
 @pytest.fixture
-def quick(monkeypatch):
+def short(monkeypatch):
     monkeypatch.setattr(sparsity, "SHORTEST", 100)
+
+
+@pytest.fixture
+def quick(short, monkeypatch):
+    """The interpreter is slow on long calls."""
     if DEVICE == "cpu":
-        monkeypatch.setattr("attnsel.sparse.tiles._BLOCKS_AT_ONCE", 5)
-        monkeypatch.setattr(call, "run_tiles", exactly_on_tiles)
-        monkeypatch.setattr(call, "verify", lambda key: None)
-
-
-def clustered(length, heads=1, dim=64, noise=0.25):
-    """Tokens of 40 kinds in a subspace, shuffled. A query attends to the keys of its own kind."""
-    kinds = torch.randint(40, (length,))
-    centres, values = torch.randn(2, heads, 40, dim)
-    tensors = [
-        x[:, kinds] + noise * torch.randn(heads, length, dim) for x in (centres, centres, values)
-    ]
-    for x in tensors[:2]:
-        x[..., 40:] *= 0.1
-    return [x[None].to(DEVICE, torch.bfloat16) for x in tensors]
+        monkeypatch.setattr(call, "attend", in_plain_torch)
+        fastest = call.choices(call.variants.gpu_of(torch.device("cpu")), 64, False)[0]
+        monkeypatch.setattr(call, "verified_variant", lambda *_: (fastest, ()))
 
 
 def run(options, *arguments, **keywords):
@@ -61,21 +59,7 @@ def density_in(report):
     return float(lines[next(i for i, x in enumerate(lines) if "Mean density" in x) + 2].split()[1])
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_the_kernel_runs_the_listed_tiles_and_the_last(dim):
-    tensors = [x[0] for x in random_qkv(1, 2, 150, 420, dim)]
-    shape = portable.tiling(variants.gpu_of(torch.device(DEVICE)).has_wgmma, dim, "int8")
-    count, tiles = torch.tensor(400, device=DEVICE), torch.arange(-(-420 // shape.keys))
-    kept = (torch.rand(2, -(-150 // shape.rows), len(tiles)) < 0.5) & (tiles < 400 // shape.keys)
-    kept[0, 0] = False
-    arguments = (tensors, count, dim**-0.5, kept.to(DEVICE))
-    (output, lse), expected = call.run_tiles(*arguments), exactly_on_tiles(*arguments)
-    assert error(output, expected[0]) < 0.02
-    assert (lse - expected[1]).abs().max() < 0.06
-
-
-def test_a_whole_call_on_the_kernel_with_padding_and_grouped_heads(monkeypatch):
-    monkeypatch.setattr(sparsity, "SHORTEST", 100)
+def test_a_whole_call_on_the_kernel_with_padding_and_grouped_heads(short):
     query, key, value = (torch.cat([x, x]) for x in clustered(330))
     query = torch.cat([query, query.flip(2)], 1)
     mask = (
@@ -90,8 +74,7 @@ def test_a_whole_call_on_the_kernel_with_padding_and_grouped_heads(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("which", range(3), ids=["query", "key", "value"])
-def test_a_nan_shows_in_the_output(which, monkeypatch):
-    monkeypatch.setattr(sparsity, "SHORTEST", 100)
+def test_a_nan_shows_in_the_output(which, short):
     tensors = clustered(256)
     tensors[which][0, 0, 77, 5] = torch.nan
     output, _ = run(Sparse(density=0.05), *tensors)
@@ -99,7 +82,7 @@ def test_a_nan_shows_in_the_output(which, monkeypatch):
     assert output[0, 0, :77].isfinite().all() == (which == 0)
 
 
-@pytest.mark.parametrize("budget", [0.05, 0.1])
+@pytest.mark.parametrize("budget", [0.03, 0.05, 0.1])
 def test_each_head_gets_the_density_that_its_budget_allows(budget, quick):
     easy, hard = clustered(4000), random_qkv(1, 1, 4000, 4000)
     (output, report), expected = run(Sparse(budget), *easy), math_attention(*easy)

@@ -1,9 +1,10 @@
-"""attnsel's sparse attention, on the kernel of `int8_full`."""
+"""attnsel's sparse attention, on its INT8 kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from attnsel.adapters import int8
 from attnsel.core.backend import Kernel, multiples_of_8
@@ -13,6 +14,9 @@ from attnsel.core.progress import announce_wait
 from attnsel.core.request import Request, Result
 from attnsel.core.sparse import Sparse
 from attnsel.core.spec import CallSpec
+
+if TYPE_CHECKING:
+    from attnsel.kernels.variants import Variant
 
 
 def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
@@ -25,19 +29,24 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     announce_wait(spec.device.type)
     from attnsel.sparse import call
 
-    call.verify(int8.kernel_key(spec, "int8")._replace(masked=True))
+    kernel_key = int8.kernel_key(spec, "int8")
+
+    def variant_for(options: Sparse) -> tuple[Variant, str]:
+        variant, failures = call.verified_variant(kernel_key, call.is_precise(options))
+        if variant is None:
+            raise RuntimeError("; ".join(failures))
+        return variant, ", since ".join([variant.name, *failures])
 
     def run(request: Request) -> Result:
-        keep = int8.kept_keys(request)
         options = request.sparse or Sparse()
-        out, *measured = call.attend(*request.tensors, keep, request.softmax_scale, options)
+        arguments = (*request.tensors, int8.kept_keys(request), request.softmax_scale, options)
+        out, *measured = call.attend(variant_for(options)[0], *arguments)
         if request.note_sparsity is not None:
             request.note_sparsity(*measured)
         return Result(out)
 
-    return Kernel(
-        run, "portable kernel", multiples_of_8(256), grouped_kv=False, zeroes_empty_rows=True
-    )
+    source = variant_for(Sparse())[1]
+    return Kernel(run, source, multiples_of_8(256), grouped_kv=False, zeroes_empty_rows=True)
 
 
 BACKEND = replace(

@@ -1,7 +1,5 @@
 """INT8 attention for sm90 in Gluon: a persistent grid of one loader and three warpgroups."""
 
-from typing import NamedTuple
-
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,72 +12,49 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from attnsel.kernels import hopper_schedule
 from attnsel.kernels.direct_launch import launch
+from attnsel.kernels.hopper_items import GROUPS, ROWS, Sizes, keys_of, locate, row_pointers
 from attnsel.kernels.hopper_query import QUERY_LAYOUT, quantise_query, shared_rotation
-from attnsel.kernels.hopper_ring import barriers, descriptor, next_stage, tma_load
+from attnsel.kernels.hopper_ring import barriers, descriptor, next_stage, sync_warps, tma_load
 from attnsel.kernels.hopper_softmax import LOG2_PEAK, follow_tile, fp16_weights, integer_weights
-from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.quantise import Operands, wide_strides
 from attnsel.kernels.rotation import QUERY_NORM_LIMIT
+from attnsel.kernels.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
 
-Y = 0
-ROWS = gl.constexpr(hopper_schedule.GROUP_ROWS)
-GROUPS = gl.constexpr(hopper_schedule.GROUPS)
+Y = PERSIST = 0
 N = gl.constexpr(128)
 LOGITS_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+WARP_LAYOUT = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))
 ROW_LAYOUT = gl.constexpr(gl.SliceLayout(1, LOGITS_LAYOUT.value))
-
-
-class _Sizes(NamedTuple):
-    heads: gl.tensor
-    kv_heads: gl.tensor
-    query_length: gl.tensor
-    key_length: gl.tensor
-    tiles: gl.tensor
-    items: gl.tensor
-    wide_heads: gl.tensor
-    narrow_groups: gl.tensor
-
-
-@gluon.jit
-def _locate(item: gl.tensor, sizes: _Sizes, CAUSAL: gl.constexpr) -> gl.tuple:
-    """An item's head, and the range of query rows that it covers."""
-    query_length, wide_heads = sizes.query_length, sizes.wide_heads
-    wide_items = wide_heads * gl.cdiv(query_length, GROUPS * ROWS)
-    narrow = item >= wide_items
-    height = gl.where(narrow, sizes.narrow_groups, GROUPS) * ROWS
-    blocks = gl.cdiv(query_length, height)
-    index = gl.where(narrow, item - wide_items, item)
-    block = blocks - 1 - index % blocks if CAUSAL else index % blocks
-    batch_head = gl.where(narrow, wide_heads, 0) + index // blocks
-    return batch_head, block * height, gl.minimum(block * height + height, query_length)
-
-
-@gluon.jit
-def _keys_of(batch_head: gl.tensor, sizes: _Sizes, Counts: gl.tensor) -> gl.tuple:
-    """The K/V head that a query head reads, and how many keys it holds."""
-    count = sizes.key_length if Counts is None else gl.load(Counts + batch_head // sizes.heads)
-    return batch_head // (sizes.heads // sizes.kv_heads), count
 
 
 @gluon.jit
 def _load_tiles(
     K: gl.base_value,
+    KScale: gl.tensor,
     V: gl.base_value,
     ring: gl.tuple,
-    sizes: _Sizes,
+    sizes: Sizes,
     Counts: gl.tensor,
+    Lists: gl.tensor,
     CAUSAL: gl.constexpr,
 ) -> None:
-    keys, values, filled, freed = ring
+    keys, key_scales, values, filled, freed = ring
     tiles, items = sizes.tiles, sizes.items
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        batch_head, _, end_row = _locate(item, sizes, CAUSAL)
-        kv_batch_head, count = _keys_of(batch_head, sizes, Counts)
+        batch_head, _, end_row = locate(item, sizes, Lists, CAUSAL)
+        kv_batch_head, count = keys_of(batch_head, sizes, Counts)
         needed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
-        for tile in range(kv_batch_head * tiles, kv_batch_head * tiles + needed):
-            arrival = filled.index(stage)
+        if Lists is not None:
+            List = list_of(Lists, item, tiles)
+            needed = gl.load(List + 2)
+        for index in range(needed):
+            tile = kv_batch_head * tiles + (index if Lists is None else gl.load(List + HEADER + index))
+            arrival, key_scale = filled.index(stage), gl.load(KScale + tile)
             mbarrier.wait(freed.index(stage), phase)
+            # A copy for each row, since the other warps have no registers to spare for its address.
+            key_scales.index(stage).store(gl.full([ROWS], key_scale, gl.float32, WARP_LAYOUT))
+            sync_warps()
             mbarrier.expect(arrival, K.block_type.nbytes + V.block_type.nbytes)
             tma_load(K, [tile * N, 0], arrival, keys.index(stage))
             tma_load(V, [tile * values.shape[1], 0], arrival, values.index(stage))
@@ -94,57 +69,60 @@ def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _attend_tile(
     state: gl.tuple,
-    query: gl.base_value,
-    scale: gl.tensor,
+    query: gl.tuple,
+    KeyScale: gl.tensor,
     seen: gl.tensor,
+    log2_weight: gl.tensor,
     ring: gl.tuple,
     ones: gl.shared_memory_descriptor,
-    key_scale, order, GROUP: gl.constexpr, Y: gl.constexpr,
+    order, GROUP: gl.constexpr, Y: gl.constexpr,
 ) -> gl.tuple:
     """Add one tile of keys to the running sums, which are relative to `row_max`."""
     acc, row_sum, row_max, stage, phase = state
-    keys, values, filled, freed = ring
+    keys, key_scales, values, filled, freed = ring
     FP8: gl.constexpr = values.dtype != gl.float16
     LAYOUT: gl.constexpr = acc.type.layout
     SUM_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32 if FP8 else 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 4 if FP8 else 2)
 
+    if Y & 2:
+        key_scale = gl.load(KeyScale)
     mbarrier.wait(filled.index(stage), phase)
     neg_logits = gl.zeros([ROWS, N], gl.int32, LOGITS_LAYOUT)
     key = keys.index(stage).permute([1, 0])
-    neg_logits = warpgroup_mma_wait(
-        0, (warpgroup_mma(query, key, neg_logits, use_acc=False, is_async=True),)
-    )
-    if Y & 2:
-        key_scale = gl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [key_scale.to(gl.int64)], gl.float32, False, 1)
-    scale *= key_scale
-    if Y & 8:
-        mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
+    neg_logits = warpgroup_mma(query[0], key, neg_logits, use_acc=False, is_async=True)
+    if (Y & 2) == 0:
+        key_scale = key_scales.index(stage).load(ROW_LAYOUT)
+    neg_logits = warpgroup_mma_wait(0, (neg_logits,))
+    scale = query[1] * key_scale
+    if log2_weight is not None:
+        row_max -= log2_weight
     if FP8:
         weights, tile_max = integer_weights(neg_logits, seen, scale, OPERAND)
-        # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
         value = values.index(stage).permute([1, 0])
-        product = warpgroup_mma(weights, value, gl.zeros_like(acc), use_acc=False, is_async=True)
     else:
         weights, acc, row_max, rescale, tile_sum = fp16_weights(
             neg_logits, seen, scale, row_max, acc, OPERAND
         )
-        if Y & 16:
-            mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
-        product = warpgroup_mma(weights, values.index(stage), acc, is_async=True)
-    if Y & 24:
-        mbarrier.arrive(order.index((GROUP + 1) % 3))
-    # A product with ones sums the weights as they were rounded, and costs no instructions.
-    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUM_LAYOUT, 4 if FP8 else 2))
-    sums = gl.zeros([ROWS, 8], gl.float32, SUM_LAYOUT)
-    if (Y & 1) == 0:
-        sums = warpgroup_mma(weights, ones.permute([1, 0]), sums, use_acc=False, is_async=True)
+    if Y & 16:
+        mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
     if FP8:
-        row_max, rescale = follow_tile(row_max, row_sum, tile_max)
+        # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
+        product = warpgroup_mma(weights, value, gl.zeros_like(acc), use_acc=False, is_async=True)
+    else:
+        product = warpgroup_mma(weights, values.index(stage), acc, is_async=True)
+    if Y & 16:
+        mbarrier.arrive(order.index((GROUP + 1) % 3))
     if Y & 1:
         row_sum = gl.fma(row_sum, rescale, tile_sum)
         product = warpgroup_mma_wait(0, (product,))
     else:
+        # A product with ones sums the weights as they were rounded, and costs no instructions.
+        weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUM_LAYOUT, 4 if FP8 else 2))
+        sums = gl.zeros([ROWS, 8], gl.float32, SUM_LAYOUT)
+        sums = warpgroup_mma(weights, ones.permute([1, 0]), sums, use_acc=False, is_async=True)
+        if FP8:
+            row_max, rescale = follow_tile(row_max, row_sum, tile_max)
         product, sums = warpgroup_mma_wait(0, (product, sums))
     mbarrier.arrive(freed.index(stage))
 
@@ -152,102 +130,101 @@ def _attend_tile(
         factors = gl.convert_layout(rescale, gl.SliceLayout(1, LAYOUT))[:, None]
         product = gl.fma(acc, factors, product)
     if (Y & 1) == 0:
-      tile_sum = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
-      row_sum = gl.fma(row_sum, rescale, gl.convert_layout(tile_sum, ROW_LAYOUT))
+        tile_sum = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
+        row_sum = gl.fma(row_sum, rescale, gl.convert_layout(tile_sum, ROW_LAYOUT))
+    if log2_weight is not None:
+        row_max += log2_weight
     stage, phase = next_stage(stage, phase, keys.shape[0])
     return product, row_sum, row_max, stage, phase
-
-
-@gluon.jit
-def _row_pointers(
-    tensor: gl.tuple, heads: gl.tensor, batch_head: gl.tensor, rows: gl.tensor, channels: gl.tensor
-) -> gl.tensor:
-    Base, batch_stride, head_stride, row_stride = tensor
-    starts = (
-        batch_head // heads * batch_stride + batch_head % heads * head_stride + rows * row_stride
-    )
-    return Base + (starts * STRIDE_UNIT)[:, None] + channels[None, :]
 
 
 @gluon.jit
 def _load_query(
     item: gl.tensor,
     Query: gl.tuple,
-    sizes: _Sizes,
+    sizes: Sizes,
+    Lists: gl.tensor,
+    QueryOrder: gl.tensor,
     GROUP: gl.constexpr,
     D: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
 ) -> gl.tensor:
-    batch_head, first_row, end_row = _locate(item, sizes, CAUSAL)
-    end_row = gl.where(item < sizes.items, end_row, 0)
-    rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, QUERY_LAYOUT))
-    channels = gl.arange(0, D, gl.SliceLayout(0, QUERY_LAYOUT))
-    return gl.load(
-        _row_pointers(Query, sizes.heads, batch_head, rows, channels),
-        (rows < end_row)[:, None] & (channels < HEAD_DIM)[None, :],
-        other=0.0,
-    )
+    batch_head, first_row, end_row = locate(item, sizes, Lists, CAUSAL)
+    span = (batch_head, first_row + GROUP * ROWS, gl.where(item < sizes.items, end_row, 0))
+    Rows, present = row_pointers(Query, sizes, QueryOrder, span, D, HEAD_DIM, QUERY_LAYOUT)
+    return gl.load(Rows, present, other=0.0)
 
 
 @gluon.jit
 def _attend_rows(
-    tensors: gl.tuple,
-    buffers: gl.tuple,
-    ring: gl.tuple,
-    sizes: _Sizes,
+    shared: gl.tuple,
     Counts: gl.tensor,
     Lse: gl.tensor,
+    Lists: gl.tensor,
+    Seen: gl.tensor,
+    QueryOrder: gl.tensor,
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
     Y: gl.constexpr,
 ) -> None:
     """One warpgroup's 64 rows of each item."""
+    tensors, buffers, ring, sizes = shared
     Query, log2_scale, KScale, VAffine, Output = tensors
     queries, rotation, ones, order = buffers
-    heads, tiles, items = sizes.heads, sizes.tiles, sizes.items
-    keys, values, filled, freed = ring
+    keys, _, values, filled, freed = ring
     D: gl.constexpr = keys.shape[2]
     DEPTH: gl.constexpr = 16 if values.dtype == gl.float16 else 32
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, DEPTH])
     NORM_LIMIT: gl.constexpr = None if values.dtype == gl.float16 else QUERY_NORM_LIMIT
     STORE_LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // D, D // 8], [4, 1], [1, 0])
 
-    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    loaded = _load_query(gl.program_id(0), Query, sizes, GROUP, D, HEAD_DIM, CAUSAL)
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        query = queries.index(GROUP)
+    stage, phase, first = gl.to_tensor(0), gl.to_tensor(0), gl.program_id(0)
+    loaded = _load_query(first, Query, sizes, Lists, QueryOrder, GROUP, D, HEAD_DIM, CAUSAL)
+    for item in range(first, sizes.items, gl.num_programs(0)):
         narrow, query_scale = quantise_query(loaded, rotation, log2_scale, NORM_LIMIT)
         query_scale = gl.convert_layout(query_scale, ROW_LAYOUT, assert_trivial=True)
-        query.store(narrow)
+        query = (queries.index(GROUP), query_scale)
+        queries.index(GROUP).store(narrow)
         fence_async_shared()
-        batch_head, first_row, end_row = _locate(item, sizes, CAUSAL)
+        batch_head, first_row, end_row = locate(item, sizes, Lists, CAUSAL)
         first_row += GROUP * ROWS
-        kv_batch_head, count = _keys_of(batch_head, sizes, Counts)
-        streamed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
-        own_count = gl.where(first_row < end_row, count, 0)
-        whole = (gl.minimum(own_count, first_row) if CAUSAL else own_count) // N
-        needed = gl.cdiv(gl.minimum(own_count, first_row + ROWS) if CAUSAL else own_count, N)
-        scales = KScale + kv_batch_head * tiles
+        kv_batch_head, count = keys_of(batch_head, sizes, Counts)
+        if Lists is None:
+            streamed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
+            own_count = gl.where(first_row < end_row, count, 0)
+            whole = (gl.minimum(own_count, first_row) if CAUSAL else own_count) // N
+            needed = gl.cdiv(gl.minimum(own_count, first_row + ROWS) if CAUSAL else own_count, N)
+        else:
+            List = list_of(Lists, item, sizes.tiles)
+            whole, needed = gl.load(List + 1), gl.load(List + 2)
+            streamed = needed
+        scales = KScale + kv_batch_head * sizes.tiles
 
         zeros = gl.zeros([ROWS], gl.float32, ROW_LAYOUT)
         state = (gl.zeros([ROWS, D], gl.float32, LAYOUT), zeros, zeros - float("inf"), stage, phase)
-        if Y & 4:
-            gl.inline_asm_elementwise("{.reg .b32 a, b; .reg .pred p; mov.u32 a, %clock; L${:uid}: mov.u32 b, %clock; sub.u32 b, b, a; setp.lt.u32 p, b, $1; @p bra L${:uid};}", "=r,r", [gl.to_tensor(GROUP * (D * 7 if values.dtype == gl.float16 else D * 5))], gl.int32, False, 1)
-        for tile in range(whole):
-            state = _attend_tile(state, query, query_scale, None, ring, ones, scales + tile if Y & 2 else gl.load(scales + tile), order, GROUP, Y)
-        for tile in range(whole, needed):
-            rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)
-            visible = gl.minimum(rows + 1, count) if CAUSAL else rows * 0 + count
-            places = gl.arange(0, N, gl.SliceLayout(0, LOGITS_LAYOUT))
-            seen = places[None, :] < (visible - tile * N)[:, None]
-            state = _attend_tile(state, query, query_scale, seen, ring, ones, scales + tile if Y & 2 else gl.load(scales + tile), order, GROUP, Y)
+        for index in range(whole):
+            tile = index if Lists is None else gl.load(List + HEADER + index)
+            state = _attend_tile(state, query, scales + tile, None, None, ring, ones, order, GROUP, Y)
+        for index in range(whole, needed):
+            places = gl.arange(0, N, gl.SliceLayout(0, LOGITS_LAYOUT))[None, :]
+            rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)[:, None]
+            if Lists is None:
+                visible = gl.minimum(rows + 1, count) if CAUSAL else rows * 0 + count
+                seen = places < visible - index * N
+                state = _attend_tile(state, query, scales + index, seen, None, ring, ones, order, GROUP, Y)
+            else:
+                tile = gl.load(List + HEADER + index)
+                Masks = masks_of(Seen, item, sizes.tiles, sizes.key_length, N)
+                seen = gl.load(Masks + (index - whole) * N + places) != rows * 0
+                weight = log2_weight(tile, sizes.key_length, N)
+                state = _attend_tile(state, query, scales + tile, seen, weight, ring, ones, order, GROUP, Y)
         acc, row_sum, row_max, stage, phase = state
         for _tile in range(needed, streamed):  # tiles that only the other warpgroups need
             mbarrier.wait(filled.index(stage), phase)
             mbarrier.arrive(freed.index(stage))
-            if Y & 24:
+            if Y & 16:
                 mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
                 mbarrier.arrive(order.index((GROUP + 1) % 3))
             stage, phase = next_stage(stage, phase, keys.shape[0])
@@ -268,14 +245,10 @@ def _attend_rows(
         result = gl.fma(acc, gl.load(affine)[None, :], gl.load(affine + D)[None, :])
         result = gl.convert_layout(result.to(Output[0].dtype.element_ty), STORE_LAYOUT)
         upcoming = item + gl.num_programs(0)
-        loaded = _load_query(upcoming, Query, sizes, GROUP, D, HEAD_DIM, CAUSAL)
-        out_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, STORE_LAYOUT))
-        channels = gl.arange(0, D, gl.SliceLayout(0, STORE_LAYOUT))
-        gl.store(
-            _row_pointers(Output, heads, batch_head, out_rows, channels),
-            result,
-            (out_rows < end_row)[:, None] & (channels < HEAD_DIM)[None, :],
-        )
+        loaded = _load_query(upcoming, Query, sizes, Lists, QueryOrder, GROUP, D, HEAD_DIM, CAUSAL)
+        span = (batch_head, first_row, end_row)
+        Rows, present = row_pointers(Output, sizes, QueryOrder, span, D, HEAD_DIM, STORE_LAYOUT)
+        gl.store(Rows, result, present)
 
 
 @gluon.jit(
@@ -298,6 +271,9 @@ def _fwd_kernel(
     tiles: gl.int32,
     Out: gl.tensor,
     Lse: gl.tensor,
+    Lists: gl.tensor,  # this and the next two are a `TileLists`, or None
+    Seen: gl.tensor,
+    QueryOrder: gl.tensor,
     heads: gl.int32,
     query_length: gl.int32,
     items: gl.int32,
@@ -317,6 +293,7 @@ def _fwd_kernel(
     D: gl.constexpr = K.block_type.shape[1]
     queries = gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, D], K.layout)
     keys = gl.allocate_shared_memory(gl.int8, [STAGES, N, D], K.layout)
+    key_scales = gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     value_shape: gl.constexpr = V.block_type.shape
     values = gl.allocate_shared_memory(V.dtype, [STAGES, value_shape[0], value_shape[1]], V.layout)
     filled, freed = barriers(STAGES, 1), barriers(STAGES, GROUPS)
@@ -333,16 +310,15 @@ def _fwd_kernel(
 
     Query, Output = (Q, q_batch, q_head, q_row), (Out, o_batch, o_head, o_row)
     tensors = (Query, log2_scale, KScale, VAffine, Output)
-    ring = (keys, values, filled, freed)
-    sizes = _Sizes(
-        heads, kv_heads, query_length, key_length, tiles, items, wide_heads, narrow_groups
-    )
+    ring = (keys, key_scales, values, filled, freed)
+    sizes = Sizes(heads, kv_heads, query_length, key_length, tiles, items, wide_heads, narrow_groups)
+    shared = (tensors, buffers, ring, sizes)
     gl.warp_specialize(
         [
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 0, HEAD_DIM, CAUSAL, Y)),
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 1, HEAD_DIM, CAUSAL, Y)),
-            (_attend_rows, (tensors, buffers, ring, sizes, Counts, Lse, 2, HEAD_DIM, CAUSAL, Y)),
-            (_load_tiles, (K, V, ring, sizes, Counts, CAUSAL)),
+            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 0, HEAD_DIM, CAUSAL, Y)),
+            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 1, HEAD_DIM, CAUSAL, Y)),
+            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 2, HEAD_DIM, CAUSAL, Y)),
+            (_load_tiles, (K, KScale, V, ring, sizes, Counts, Lists, CAUSAL)),
         ],
         [4, 4, 1],
         [160, 160, 32],
@@ -350,20 +326,26 @@ def _fwd_kernel(
 
 
 def attend(
-    operands: Operands, output: torch.Tensor, lse: torch.Tensor | None, causal: bool, sm_count: int
+    sm_count: int, operands: Operands, output: torch.Tensor, lse: torch.Tensor | None, causal: bool, lists: TileLists | None
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
     query, log2_scale, key, key_scale, value, *others, _, types, _, _ = operands
     dim = key.shape[1]
     plan = hopper_schedule.schedule(batch * heads, query_length, sm_count)
+    programs = min(plan.items, sm_count)
+    if lists is not None:  # their lengths vary, so the GPU deals them out
+        programs = len(lists.lists)
+        plan = hopper_schedule.Schedule(programs, batch * heads, GROUPS.value)
+        if PERSIST:
+            programs = min(plan.items, sm_count)
     value_rows = N.value * dim // value.shape[1]
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
     launch(
         _fwd_kernel,
-        (min(plan.items, sm_count), 1),
-        (types, lse is None),
+        (programs, 1),
+        (types, lse is None, lists is None),
         (query, log2_scale, descriptor(key, N.value), key_scale, descriptor(value, value_rows),
-         *others, output, lse, heads, query_length, *plan,
+         *others, output, lse, *(lists or [None] * 3), heads, query_length, *plan,
          *wide_strides(query), *wide_strides(output)),
         (head_dim, causal, stages, Y),
         fuse=False,  # a tile's best score must round the same way at each use

@@ -24,6 +24,7 @@ from attnsel.kernels.portable_weights import LOG2_INT8_STEP, narrow_weights
 from attnsel.kernels.quantise import Operands, wide_strides
 from attnsel.kernels.rotation import rotate, rotation_matrix, row_steps
 from attnsel.kernels.scheme import Scheme, ValueFormat
+from attnsel.kernels.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
 
 
 class Tiling(NamedTuple):
@@ -116,7 +117,7 @@ def _attend_tiles(
     KScale: tl.tensor,
     V: tl.tensor,
     VOffsets: tl.tensor,
-    Listed: tl.tensor,  # the tiles to run, or None for all
+    listing: tl.tuple,  # the tiles to run, their masks and the key length; or None for all
     first: tl.tensor,
     last: tl.tensor,
     visible: tl.tensor,  # how many keys each row sees
@@ -132,10 +133,13 @@ def _attend_tiles(
     places = tl.arange(0, N)
     # The few masked tiles are not worth the code of a pipeline, which is slow to compile.
     for index in tl.range(bound(first), bound(last), num_stages=1 if MASKED else None):
-        tile = index if Listed is None else tl.load(Listed + index)
+        tile = index if listing is None else tl.load(listing[0] + index)
         neg_logits = _neg_logits(query, K + tl.cast(tile, tl.int64) * (N * D), N, HALVES)
         if MASKED:
-            seen = (tile * N + places)[None, :] < visible[:, None]
+            if listing is None:
+                seen = (tile * N + places)[None, :] < visible[:, None]
+            else:
+                seen = tl.load(listing[1] + (index - first) * N + places)[None, :] != 0
             neg_logits = tl.where(seen, neg_logits, FLOAT_BIAS_BITS + 0x3FFFFF)
         lowest = tl.min(neg_logits, 1).to(tl.float32, bitcast=True)
         scale = query_scale * tl.fma(lowest, 0.0, tl.load(KScale + tile))
@@ -146,7 +150,10 @@ def _attend_tiles(
         tile_max = (FLOAT_BIAS - lowest) * scale
         if MASKED:
             weights = tl.where(seen, weights, 0.0)
-            tile_max = tl.where(tile * N < visible, tile_max, float("-inf"))
+            if listing is None:
+                tile_max = tl.where(tile * N < visible, tile_max, float("-inf"))
+            else:
+                tile_max += log2_weight(tile, listing[2], N)
 
         room = MAX_LOG2_SUM - rough_log2(row_sum)
         # A non-finite query or key has a scale of NaN, which reaches the output from here.
@@ -205,8 +212,9 @@ def _fwd_kernel(
     VOffsets: tl.tensor,
     Out: tl.tensor,
     Lse: tl.tensor,
-    TileLists: tl.tensor,  # [B * H * blocks, tiles]: the whole tiles that each block runs, first
-    TileCounts: tl.tensor,
+    Lists: tl.tensor,  # this and the next two are a `TileLists`, or None
+    Seen: tl.tensor,
+    QueryOrder: tl.tensor,
     heads: tl.int32,
     query_length: tl.int32,
     q_batch: tl.int64,
@@ -226,12 +234,18 @@ def _fwd_kernel(
     FP16_ACCUMULATION: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(query_length, ROWS)
-    batch_head = tl.program_id(0) // blocks
-    first_row = (blocks - 1 - tl.program_id(0) % blocks) * ROWS  # longest causal rows first
+    if Lists is None:
+        batch_head = tl.program_id(0) // blocks
+        first_row = (blocks - 1 - tl.program_id(0) % blocks) * ROWS  # longest causal rows first
+    else:
+        List = list_of(Lists, tl.program_id(0), tiles)
+        batch_head, first_row = tl.load(List) // blocks, tl.load(List) % blocks * ROWS
     batch, head = batch_head // heads, batch_head % heads
     kv_batch_head = (batch * kv_heads + head // (heads // kv_heads)).to(tl.int64)
     rows, channels = first_row + tl.arange(0, ROWS), tl.arange(0, D)
     present = rows < query_length
+    if QueryOrder is not None:
+        rows = tl.load(QueryOrder + batch_head.to(tl.int64) * query_length + rows, present, other=0)
 
     starts = (batch * q_batch + head * q_head + rows * q_row) * STRIDE_UNIT
     is_there = present[:, None] & (channels < HEAD_DIM)[None, :]
@@ -258,18 +272,17 @@ def _fwd_kernel(
     accs = ()
     for _ in tl.static_range(D // CHANNELS):
         accs += (tl.zeros([ROWS, CHANNELS], tl.float32),)  # type: ignore[assignment]
-    zeros, listed = tl.zeros([ROWS], tl.float32), whole
-    if TileLists is not None:
-        block = batch_head.to(tl.int64) * blocks + first_row // ROWS
-        TileLists += block * tiles
-        listed = tl.load(TileCounts + block)
+    zeros, listing = tl.zeros([ROWS], tl.float32), None
+    if Lists is not None:
+        whole, needed = tl.load(List + 1), tl.load(List + 2)
+        listing = (List + HEADER, masks_of(Seen, tl.program_id(0), tiles, key_length, N), key_length)
     state = _attend_tiles(
         (accs, zeros, zeros - float("inf")), query, query_scale, K, KScale, V, VOffsets,
-        TileLists, 0, listed, visible, False, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
+        listing, 0, whole, visible, False, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
     accs, row_sum, row_max = _attend_tiles(
         state, query, query_scale, K, KScale, V, VOffsets,
-        None, whole, needed, visible, True, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
+        listing, whole, needed, visible, True, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
     )  # fmt: skip
 
     if Lse is not None:
@@ -288,9 +301,10 @@ def attend(
     output: torch.Tensor,
     lse: torch.Tensor | None,
     causal: bool,
+    lists: TileLists | None = None,
+    *,
     formats: Scheme,
     shape: Tiling,
-    tile_lists: tuple[torch.Tensor, torch.Tensor] | tuple[None, None] = (None, None),
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
     *stored, types, _, _ = operands
@@ -299,8 +313,8 @@ def attend(
     launch(
         _fwd_kernel,
         (batch * heads * -(-query_length // shape.rows), 1),
-        (types, lse is None, tile_lists[0] is None),
-        (*stored, output, lse, *tile_lists, heads, query_length, *strides),
+        (types, lse is None, lists is None),
+        (*stored, output, lse, *(lists or [None] * 3), heads, query_length, *strides),
         (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, shape.channels,
          shape.halves, causal, log2_peak, formats.fp16_accumulation),
         fuse=False,  # a tile's best score must round the same way at each use

@@ -36,6 +36,21 @@ class Operands(NamedTuple):
     order: torch.Tensor | None  # int32 [B, Sk]: the kept keys, first
 
 
+class Statistics(NamedTuple):
+    partials: torch.Tensor
+    order: torch.Tensor | None
+    counts: torch.Tensor | None
+    samples: int  # the keys in K's sum, without a mask
+
+
+class Sorting(NamedTuple):
+    """For sparse attention: each head's own order, and its whole tiles' summaries."""
+
+    key_order: torch.Tensor  # int32 [B * H, Sk]
+    key_means: torch.Tensor  # [B, H, tiles, head dim]
+    value_means: torch.Tensor
+
+
 def wide_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
     """The batch, head and row strides in units of 8 elements."""
     batch, head, row, _ = tensor.stride()
@@ -49,6 +64,75 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def measure(key: torch.Tensor, value: torch.Tensor, keep: torch.Tensor | None) -> Statistics:
+    """The first pass, over aligned [B, H, S, D] inputs. `keep` is a bool [B or 1, Sk]."""
+    batch, kv_heads, key_length, head_dim = key.shape
+    dim, empty = scheme.padded_head_dim(head_dim), key.new_empty
+    order, counts, keep_batch, stride = None, None, 0, scheme.key_sample_stride(key_length)
+    if keep is not None:
+        if keep.stride(1) != 1 or keep.data_ptr() % 16:
+            keep = keep.clone(memory_format=torch.contiguous_format)
+        order = empty((batch, key_length), dtype=torch.int32)
+        counts, keep_batch = empty(batch, dtype=torch.int32), keep.stride(0) * (len(keep) > 1)
+        stride = 1  # a sample could miss every kept key
+    partials = empty((batch * kv_heads, 3, CHUNKS.value, dim), dtype=torch.float32)
+    launch(
+        channel_statistics,
+        (batch * kv_heads * dim // CHANNELS.value, CHUNKS.value + (keep is not None)),
+        (key.device, key.dtype, keep is None),
+        (keep, keep_batch, stride, order, counts, key, value, kv_heads, key_length,
+         *wide_strides(key), *wide_strides(value), partials),
+        (head_dim, dim),
+        num_warps=2,
+    )  # fmt: skip
+    return Statistics(partials, order, counts, -(-key_length // stride))
+
+
+def write_tiles(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    found: Statistics,
+    scale: float,
+    formats: Scheme,
+    sorting: Sorting | None = None,
+) -> Operands:
+    """The second pass."""
+    batch, kv_heads, key_length, head_dim = key.shape
+    dim, tile_keys = scheme.padded_head_dim(head_dim), formats.keys_per_tile
+    batch_heads, tiles = batch * kv_heads, -(-key_length // tile_keys)
+    partials, order, counts, samples = found
+    sources = [(order if sorting is None else sorting.key_order, key, value, tiles)]
+    if sorting is not None:
+        summary_tiles = -(-tiles // tile_keys)
+        sources.append((None, sorting.key_means, sorting.value_means, summary_tiles))
+        tiles += summary_tiles
+
+    all_tiles, empty = batch_heads * tiles, query.new_empty
+    key_int8 = empty((all_tiles * tile_keys, dim), dtype=torch.int8)
+    shape = key_int8.shape if formats.values == "float16" else (all_tiles * dim, tile_keys)
+    narrow_value = empty(shape, dtype=_DTYPES[formats.values])
+    key_scale = empty(all_tiles, dtype=torch.float32)
+    affine = empty((batch_heads, 2, dim), dtype=torch.float32)
+    offsets = empty((all_tiles, dim), dtype=torch.int32) if formats.values == "int8" else None
+    tensors = (key_int8, key_scale, narrow_value, affine)
+    types = (query.device, query.dtype, formats.values, counts is None)
+    for are_summaries, (rows, keys, values, own_tiles) in enumerate(sources):
+        launch(
+            quantise_keys_and_values,
+            (2 * batch_heads, max(1, min(own_tiles, _PROGRAMS // (2 * batch_heads)))),
+            types,
+            (rows, counts, keys, values, kv_heads, key_length, *wide_strides(keys),
+             *wide_strides(values), partials, *tensors, offsets, tiles, samples),
+            (head_dim, dim, tile_keys, formats.value_peak, formats.integer_softmax,
+             sorting is not None, bool(are_summaries)),
+        )  # fmt: skip
+    sizes = (kv_heads, key_length, tiles)
+    return Operands(
+        query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, types, partials, order
+    )
+
+
 def quantise(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -59,51 +143,7 @@ def quantise(
 ) -> Operands:
     """Quantise [B, H, S, D] inputs, dropping the keys that `keep` [B or 1, Sk] hides."""
     query, key, value = aligned(query), aligned(key), aligned(value)
-    batch, kv_heads, key_length, head_dim = key.shape
-    dim, tile_keys = scheme.padded_head_dim(head_dim), formats.keys_per_tile
-    batch_heads, tiles = batch * kv_heads, -(-key_length // tile_keys)
-    types = (query.device, query.dtype, formats.values, keep is None)
-    empty = query.new_empty
-
-    order, counts, keep_batch, stride = None, None, 0, scheme.key_sample_stride(key_length)
-    if keep is not None:
-        if keep.stride(1) != 1 or keep.data_ptr() % 16:
-            keep = keep.clone(memory_format=torch.contiguous_format)
-        order = empty((batch, key_length), dtype=torch.int32)
-        counts, keep_batch = empty(batch, dtype=torch.int32), keep.stride(0) * (len(keep) > 1)
-        stride = 1  # a sample could miss every kept key
-    partials = empty((batch_heads, 3, CHUNKS.value, dim), dtype=torch.float32)
-    strides = (*wide_strides(key), *wide_strides(value))
-    sources = (order, counts, key, value, kv_heads, key_length, *strides, partials)
-    grid = (batch_heads * dim // CHANNELS.value, CHUNKS.value + (keep is not None))
-    launch(
-        channel_statistics,
-        grid,
-        types,
-        (keep, keep_batch, stride, *sources),
-        (head_dim, dim),
-        num_warps=2,
-    )
-
-    all_tiles = batch_heads * tiles
-    key_int8 = empty((all_tiles * tile_keys, dim), dtype=torch.int8)
-    shape = key_int8.shape if formats.values == "float16" else (all_tiles * dim, tile_keys)
-    narrow_value = empty(shape, dtype=_DTYPES[formats.values])
-    key_scale = empty(all_tiles, dtype=torch.float32)
-    affine = empty((batch_heads, 2, dim), dtype=torch.float32)
-    offsets = empty((all_tiles, dim), dtype=torch.int32) if formats.values == "int8" else None
-    tensors = (key_int8, key_scale, narrow_value, affine)
-    launch(
-        quantise_keys_and_values,
-        (2 * batch_heads, max(1, min(tiles, _PROGRAMS // (2 * batch_heads)))),
-        types,
-        (*sources, *tensors, offsets, tiles, -(-key_length // stride)),
-        (head_dim, dim, tile_keys, formats.value_peak, formats.integer_softmax),
-    )
-    sizes = (kv_heads, key_length, tiles)
-    return Operands(
-        query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, types, partials, order
-    )
+    return write_tiles(query, key, value, measure(key, value, keep), scale, formats)
 
 
 def key_means(operands: Operands) -> torch.Tensor:

@@ -167,22 +167,27 @@ def quantise_keys_and_values(
     N: tl.constexpr,
     VALUE_PEAK: tl.constexpr,
     BOUNDED: tl.constexpr,
+    SORTED: tl.constexpr,  # each head has an order of its own
+    SUMMARIES: tl.constexpr,  # K and V have a row for each whole tile, to go after those tiles
 ) -> None:
     """Programs take V and K in turns."""
     batch_head = (tl.program_id(0) // 2).to(tl.int64)
     batch, head = tl.program_id(0) // 2 // heads, tl.program_id(0) // 2 % heads
     count = length
-    if Order is not None:
+    if Counts is not None:
         count = tl.load(Counts + batch)
         samples = tl.maximum(count, 1)
-        Order += batch.to(tl.int64) * length
+    if Order is not None:
+        Order += (batch_head if SORTED else batch.to(tl.int64)) * length
     channels = tl.arange(0, D)
     Partials += batch_head * 3 * CHUNKS * D + tl.arange(0, CHUNKS)[:, None] * D + channels[None, :]
     key_mean = tl.sum(tl.load(Partials), 0) * (length.to(tl.float32) / samples)
-    first_tile = batch_head * tiles
+    first_tile, rows = batch_head * tiles, count
+    if SUMMARIES:
+        first_tile, rows = first_tile + tl.cdiv(length, N), count // N
     if tl.program_id(0) % 2 == 1:
         _quantise_keys(
-            (K + (batch * k_batch + head * k_head) * STRIDE_UNIT, k_row, count), Order, key_mean,
+            (K + (batch * k_batch + head * k_head) * STRIDE_UNIT, k_row, rows), Order, key_mean,
             KOut + first_tile * (N * D), KScale + first_tile, HEAD_DIM, N, BOUNDED,
         )  # fmt: skip
     else:
@@ -196,6 +201,6 @@ def quantise_keys_and_values(
         if VOffsets is not None:
             VOffsets += first_tile * D
         _quantise_values(
-            (V + (batch * v_batch + head * v_head) * STRIDE_UNIT, v_row, count), Order,
+            (V + (batch * v_batch + head * v_head) * STRIDE_UNIT, v_row, rows), Order,
             (1.0 / scale, shift), VOut + first_tile * (N * D), VOffsets, HEAD_DIM, N,
         )  # fmt: skip

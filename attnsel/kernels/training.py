@@ -41,7 +41,7 @@ class Passes(NamedTuple):
     ) -> Saved:
         output, lse = empty_output(query), query.new_empty(query.shape[:3], dtype=torch.float32)
         made = quantise(query, key, value, keep, scale, self.variant.formats)
-        self.variant.attend(made, output, lse, causal)
+        self.variant.attend(made, output, lse, causal, None)
         kept = (keep, made.order, made.key_counts)
         return Saved(query, made.key, made.key_scale, value, *kept, output, lse)
 

@@ -6,15 +6,16 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from attnsel.advice.messages import one_line
-from attnsel.kernels import portable
+from attnsel.kernels import hopper_schedule, portable
 from attnsel.kernels.numerics import TRITON
 from attnsel.kernels.quantise import Operands, quantise, removed_logits
 from attnsel.kernels.scheme import LOG2_E, Scheme, ValueFormat, padded_head_dim
+from attnsel.kernels.tile_lists import TileLists
 
 # A sound kernel is within 0.05 on the check's inputs, and a miscompiled one is nowhere near.
 TOLERANCE = 0.08
@@ -36,8 +37,9 @@ class GpuInfo(NamedTuple):
 class Variant(NamedTuple):
     name: str
     formats: Scheme
-    attend: Callable[[Operands, torch.Tensor, torch.Tensor | None, bool], None]
+    attend: Callable[[Operands, torch.Tensor, torch.Tensor | None, bool, TileLists | None], None]
     """Fills the output, and if it is given a tensor for it, log2 of each row's sum of P."""
+    block_rows: int
 
     def __call__(
         self,
@@ -52,7 +54,7 @@ class Variant(NamedTuple):
         """`lse`, a contiguous float32 [B, H, Sq], is filled with each row's log-sum-exp."""
         output = empty_output(query)
         operands = quantise(query, key, value, keep, scale, self.formats)
-        self.attend(operands, output, lse, causal)
+        self.attend(operands, output, lse, causal, None)
         if lse is not None:
             lse += removed_logits(operands) - math.log2(self.formats.weight_peak)
             lse /= LOG2_E
@@ -71,18 +73,18 @@ def _portable(gpu: GpuInfo, dim: int, values: ValueFormat, fp16_accumulation: bo
     shape = portable.tiling(gpu.has_wgmma, dim, values)
     formats = Scheme(values, shape.keys, fp16_accumulation)
     name = "portable kernel, float16 sums" if fp16_accumulation else "portable kernel"
-    return Variant(name, formats, functools.partial(portable.attend, formats=formats, shape=shape))
+    attend = functools.partial(portable.attend, formats=formats, shape=shape)
+    return Variant(name, formats, attend, shape.rows)
 
 
 def _hopper(gpu: GpuInfo, values: ValueFormat) -> Variant:
-    def attend(
-        operands: Operands, output: torch.Tensor, lse: torch.Tensor | None, causal: bool
-    ) -> None:
+    def attend(*arguments: Any) -> None:
         from attnsel.kernels import hopper  # Gluon is missing from older Tritons
 
-        hopper.attend(operands, output, lse, causal, gpu.sm_count)
+        hopper.attend(gpu.sm_count, *arguments)
 
-    return Variant(HOPPER, Scheme(values, 128, integer_softmax=values == "e4m3"), attend)
+    formats = Scheme(values, 128, integer_softmax=values == "e4m3")
+    return Variant(HOPPER, formats, attend, hopper_schedule.GROUPS * hopper_schedule.GROUP_ROWS)
 
 
 def variants(gpu: GpuInfo, head_dim: int, values: ValueFormat) -> list[Variant]:

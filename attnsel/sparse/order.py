@@ -1,62 +1,128 @@
-"""Sorting each head's queries or keys, so that similar ones share a tile. All is [heads, S, D]."""
+"""Sorting each head's queries and keys by their nearest centroid, so that a tile's are alike."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
+import triton
+import triton.language as tl
 
-_LEVELS = 8  # of the tree, which has 256 leaves
-_SAMPLE = 8 << _LEVELS
-_GOLDEN = 0.6180339887498949
+from attnsel.kernels.numerics import bound
+from attnsel.kernels.quantise import Statistics
+from attnsel.kernels.scheme import padded_head_dim
+from attnsel.sparse import centroids, scheme
+from attnsel.sparse.centroids import frame_of, framed, half_squares
+from attnsel.sparse.tokens import SAMPLED_SCORES, load_rows, operand, scattered, strided, threshold
 
-
-def take(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
-    return x.gather(1, order[..., None].expand(-1, -1, x.shape[2]))
-
-
-def sample_of(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
-    """The same kept tokens in every run, at steps that no video's grid repeats."""
-    shares = torch.arange(_SAMPLE, device=x.device) * _GOLDEN % 1
-    kept_first = keep.argsort(descending=True, stable=True)
-    return x[:, kept_first[(shares * keep.sum()).long()]]
+_SPAN = tl.constexpr(1024)  # tokens for each program
+_STEP = tl.constexpr(64)
 
 
-def moment_root(x: torch.Tensor) -> torch.Tensor:
-    """L, where L L^T is the mean of x x^T."""
-    moment = x.mT @ x / x.shape[1]
-    diagonal = moment.diagonal(0, 1, 2)
-    diagonal += 1e-3 * diagonal.mean(1, keepdim=True) + 1e-30
-    return torch.linalg.cholesky_ex(moment)[0]  # type: ignore[no-any-return]
+class Sorted(NamedTuple):
+    """In each order the outliers come first, the rarest of them foremost, and hidden keys last."""
+
+    query: torch.Tensor  # [B, H, S, D], as they came
+    key: torch.Tensor
+    value: torch.Tensor
+    query_order: torch.Tensor  # [B * H, Sq]
+    key_order: torch.Tensor
+    key_counts: torch.Tensor | None  # [B], when there is a mask
+    moments: torch.Tensor
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        """The head dim, and the same padded."""
+        return self.query.shape[3], padded_head_dim(self.query.shape[3])
 
 
-def _centroids(sample: torch.Tensor) -> torch.Tensor:
-    """Each group is halved along its main direction, so neighbouring centroids are alike."""
-    heads, _, dim = sample.shape
-    for level in range(_LEVELS):
-        groups = sample.reshape(heads << level, -1, dim)
-        centred = groups - groups.mean(1, keepdim=True)
-        direction = centred[:, :1].mT
-        for _ in range(3):
-            direction = F.normalize(centred.mT @ (centred @ direction), dim=1)
-        sample = take(groups, (centred @ direction)[..., 0].argsort(dim=1, stable=True))
-    return sample.view(heads, 1 << _LEVELS, -1, dim).mean(2)
+@triton.jit(do_not_specialize=["keep_batch", "side", "length", "longest"])
+def _score_tokens(
+    Scores: tl.tensor,  # [B * H, 2 sides, longest]
+    X: tl.tuple,
+    Keep: tl.tensor,
+    Centroids: tl.tensor,
+    Moments: tl.tensor,
+    keep_batch: tl.int32,
+    side: tl.int32,
+    length: tl.int32,
+    longest: tl.int32,
+    C: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """A token's score has its rarity in the high bits and its centroid in the low seven.
 
-
-def sorted_order(
-    x: torch.Tensor, keep: torch.Tensor, metric: torch.Tensor, outliers: int
-) -> torch.Tensor:
-    """The `outliers` least ordinary tokens, then the other kept ones, then the hidden.
-
-    Two keys are alike if the queries score them alike, so `metric` is the other side's
-    `moment_root`. Text or audio among video tokens lies in directions that few others use.
+    Rarity is its distance to the nearest of every fourth centroid, in the worst of those four
+    sets. So a few text tokens are rare even if a centroid or two happen to be theirs.
     """
-    sample = sample_of(x, keep)
-    mean = sample.mean(1, keepdim=True)
-    x, sample = x - mean, sample - mean
-    centroids = _centroids(sample @ metric)
-    nearness = torch.baddbmm(-centroids.square().sum(2)[:, None] / 2, x, metric @ centroids.mT)
-    places = nearness.argmax(2)
-    whitened = torch.linalg.solve_triangular(moment_root(sample), x.mT, upper=False)
-    rarest = whitened.square().sum(1).where(keep, -1).topk(outliers).indices
-    places = places.scatter(1, rarest, places.gather(1, rarest) - (1 << _LEVELS))
-    return places.where(keep, 1 << _LEVELS).argsort(dim=1, stable=True)
+    batch_head = tl.program_id(0).to(tl.int64)
+    slot, index = 2 * batch_head + side, tl.arange(0, C)
+    frame = frame_of(Moments, slot, D)
+    centres = tl.load(Centroids + (slot * C + index[:, None]) * D + tl.arange(0, D)[None, :])
+    centres, first = operand(centres, tl.bfloat16), tl.program_id(1) * _SPAN
+    halves = half_squares(centres)[None, :]
+    for start in range(bound(first), bound(tl.minimum(first + _SPAN, longest)), _STEP):
+        rows = start + tl.arange(0, _STEP)
+        present = rows < length
+        x = framed(load_rows(X, batch_head, rows, present, HEAD_DIM, D), frame)
+        nearness = tl.dot(operand(x, tl.bfloat16), tl.trans(centres)) - halves
+        tagged = nearness.to(tl.int32, bitcast=True) & -128 | index[None, :]
+        nearest = tl.max(tagged.to(tl.float32, bitcast=True).reshape(_STEP, C // 4, 4), 1)
+        rarity = half_squares(x) - tl.min(nearest, 1)
+        rarity = tl.where(rarity > 0, rarity, 0.0).to(tl.int32, bitcast=True)
+        scores = rarity & -128 | tl.max(nearest, 1).to(tl.int32, bitcast=True) & 127
+        if Keep is not None:
+            present &= tl.load(Keep + batch_head // X[1] * keep_batch + rows, present, other=0) != 0
+        tl.store(Scores + slot * longest + rows, tl.where(present, scores, -1), rows < longest)
+
+
+@triton.jit(do_not_specialize=["longest"])
+def _sort_keys(Keys: tl.tensor, Scores: tl.tensor, share: tl.float32, longest: tl.int32) -> None:
+    """A byte: below 127 for the rarest `share`, then by centroid, and 255 for the hidden."""
+    start, index = tl.program_id(0).to(tl.int64) * longest, tl.arange(0, SAMPLED_SCORES)
+    ordinary = threshold(tl.load(Scores + start + scattered(index, longest)), share)
+    rows = tl.program_id(1) * SAMPLED_SCORES + index
+    scores = tl.load(Scores + start + rows, rows < longest)
+    by_rarity = 126 - tl.minimum(scores - ordinary >> 19, 126)
+    keys = tl.where((scores > ordinary) & (share > 0), by_rarity, 127 + (scores & 127))
+    tl.store(Keys + start + rows, tl.where(scores < 0, 255, keys).to(tl.uint8), rows < longest)
+
+
+def sort_tokens(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    keep: torch.Tensor | None,
+    found: Statistics,
+    outliers: int,
+) -> Sorted:
+    batch, heads, _, head_dim = query.shape
+    lengths, dim, slots = (query.shape[2], key.shape[2]), padded_head_dim(head_dim), 2 * batch * heads
+    count, longest, empty = scheme.centroid_count(dim), max(lengths), query.new_empty
+
+    samples = empty((slots, scheme.SAMPLED_TOKENS, dim))
+    moments = empty((slots, centroids.CHUNKS.value, 2, dim), dtype=torch.float32)
+    centroids.sample_tokens[slots, centroids.CHUNKS.value](
+        samples, moments, strided(query), strided(key), found.order, found.counts, *lengths,
+        head_dim, dim,
+    )  # fmt: skip
+    centres = empty((slots, count, dim), dtype=torch.bfloat16)
+    centroids.find_centroids[slots,](
+        centres, samples, moments, count.bit_length() - 1, dim, num_warps=8, num_stages=1
+    )
+
+    scores = empty((slots, longest), dtype=torch.int32)
+    for side, (x, mask) in enumerate([(query, None), (key, keep)]):
+        _score_tokens[batch * heads, triton.cdiv(longest, _SPAN.value)](
+            scores, strided(x), mask, centres, moments,
+            lengths[1] * (mask is not None and len(mask) > 1), side, lengths[side], longest,
+            count, head_dim, dim, num_warps=8 if dim == 256 else 4, num_stages=1 if dim == 256 else 3,
+        )  # fmt: skip
+    keys = empty((slots, longest), dtype=torch.uint8)
+    grid = (slots, triton.cdiv(longest, scheme.SAMPLED_SCORES))
+    _sort_keys[grid](keys, scores, outliers / longest, longest, num_warps=8)
+    order = keys.argsort(dim=1, stable=True)
+    orders = (
+        order[side::2, :length].to(torch.int32, memory_format=torch.contiguous_format)
+        for side, length in enumerate(lengths)
+    )
+    return Sorted(query, key, value, next(orders), next(orders), found.counts, moments)

@@ -1,97 +1,252 @@
-"""Which tiles each block of queries runs, in plain torch. A skipped tile counts as its mean key."""
+"""Each tile's summary, its worth to each block of queries, and the lists of those that run."""
 
-from __future__ import annotations
-
-import math
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
+import triton
+import triton.language as tl
 
-_DENSITIES = (0.04, 0.055, 0.075, 0.1, 0.13, 0.17, 0.22, 0.28, 0.35, 0.45, 0.6, 0.8)
-_BLOCKS_AT_ONCE = 128
+from attnsel.kernels.numerics import bound, to_half
+from attnsel.kernels.tile_lists import HEADER, TileLists
+from attnsel.sparse import scheme
+from attnsel.sparse.centroids import moments
+from attnsel.sparse.order import Sorted
+from attnsel.sparse.scheme import Shape
+from attnsel.sparse.tokens import (
+    SAMPLED_SCORES,
+    finite,
+    kept_count,
+    load_rows,
+    load_sorted,
+    operand,
+    scattered,
+    strided,
+    threshold,
+)
+
+ALWAYS = tl.constexpr(scheme.ALWAYS)
+VOTERS = tl.constexpr(scheme.VOTERS)
+DENSITIES = tl.constexpr(scheme.DENSITIES)
+_STEP = tl.constexpr(64)  # tiles at a time
 
 
-def in_groups(x: torch.Tensor, size: int) -> torch.Tensor:
-    """[heads, groups, size, ...], with zeros after the end."""
-    padding = [0, 0] * (x.dim() - 2) + [0, -x.shape[1] % size]
-    return F.pad(x, padding).reshape(len(x), -1, size, *x.shape[2:])
+class Ranking(NamedTuple):
+    """Of the whole tiles. A last one that is not whole always runs."""
+
+    key_means: torch.Tensor  # [B, H, tiles, head dim]
+    value_means: torch.Tensor
+    worth: torch.Tensor  # int32 [B * H, blocks, tiles]
+    thresholds: torch.Tensor  # [B * H, densities]: at each density, the worth above which tiles run
 
 
-@dataclass
-class Tiles:
-    """Some heads, sorted, in float32. The scale is in the queries, and the keys are centred."""
+@triton.jit(do_not_specialize=["key_length", "tiles"])
+def _summarise(
+    KeyMeans: tl.tensor,
+    ValueMeans: tl.tensor,
+    Spreads: tl.tensor,  # [B * H, tiles]: log2 of the logits' variance times the values'
+    K: tl.tuple,
+    V: tl.tuple,
+    KeyOrder: tl.tensor,
+    Counts: tl.tensor,
+    Moments: tl.tensor,
+    key_length: tl.int32,
+    tiles: tl.int32,
+    N: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    batch_head, places = index // tiles, tl.program_id(0) % tiles * N + tl.arange(0, N)
+    count, channels = kept_count(K, Counts, batch_head, key_length), tl.arange(0, D)
+    KeyOrder += batch_head * key_length
+    spread = 0.0
+    for side in tl.static_range(2):
+        x = load_sorted(V if side else K, KeyOrder, batch_head, places, count, HEAD_DIM, D)
+        mean = tl.sum(x.to(tl.float32), 0) / N
+        Means = (ValueMeans if side else KeyMeans) + index * HEAD_DIM
+        tl.store(Means + channels, to_half(mean, x.dtype), channels < HEAD_DIM)
+        deviations = x.to(tl.float32) - mean[None, :]
+        weights = 1.0 if side else moments(Moments, 2 * batch_head, D)[1][None, :]
+        spread += tl.log2(tl.sum(deviations * deviations * weights) / N + 1e-30)
+    tl.store(Spreads + index, spread)
 
-    query: torch.Tensor  # [heads, Sq, D]
-    key: torch.Tensor  # [heads, tiles, keys in a tile, D]
-    value: torch.Tensor
-    count: torch.Tensor
-    """Of the kept keys, which come first."""
-    block_rows: int
 
-    @cached_property
-    def whole(self) -> torch.Tensor:
-        """Bool [tiles]. The kernel always runs a last tile that is not whole."""
-        _, tiles, size, _ = self.key.shape
-        return torch.arange(tiles, device=self.key.device) < self.count // size
+@triton.jit
+def _summary_logits(
+    voters: tl.tensor,
+    KeyMeans: tl.tuple,
+    batch_head: tl.tensor,
+    tile: tl.tensor,
+    whole: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    means = load_rows(KeyMeans, batch_head, tile, tile < whole, HEAD_DIM, voters.shape[1])
+    return tl.dot(voters, tl.trans(operand(means, means.dtype)))
 
-    @cached_property
-    def means(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.key.mean(2), self.value.mean(2)
 
-    def places(self, metric: torch.Tensor, outliers: int) -> torch.Tensor:
-        """[heads, blocks, tiles]: the density from which a tile runs, by the error that it saves.
+@triton.jit(do_not_specialize=["query_length", "key_length", "tiles", "dense_blocks", "dense_tiles"])
+def _rank(
+    Worth: tl.tensor,
+    Q: tl.tuple,
+    KeyMeans: tl.tuple,
+    Spreads: tl.tensor,
+    QueryOrder: tl.tensor,
+    Counts: tl.tensor,
+    log2_scale: tl.float32,
+    query_length: tl.int32,
+    key_length: tl.int32,
+    tiles: tl.int32,
+    dense_blocks: tl.int32,
+    dense_tiles: tl.int32,
+    ROWS: tl.constexpr,
+    N: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """The error that a tile saves grows with its weight, and with its spread."""
+    blocks, index = tl.cdiv(query_length, ROWS), tl.program_id(0).to(tl.int64)
+    batch_head, block = index // blocks, tl.program_id(0) % blocks
+    whole = kept_count(Q, Counts, batch_head, key_length) // N
+    height = tl.minimum(query_length - block * ROWS, ROWS)
+    places = block * ROWS + (2 * tl.arange(0, VOTERS) + 1) * height // (2 * VOTERS)
+    QueryOrder += batch_head * query_length
+    voters = finite(load_sorted(Q, QueryOrder, batch_head, places, query_length, HEAD_DIM, D))
+    voters = operand(voters, voters.dtype)
 
-        That error grows with the tile's weight, and with the spread of its logits and its values.
-        """
-        logits = in_groups(self.query, self.block_rows).mean(2) @ self.means[0].mT
-        spread = (self.key @ metric[:, None]).var(2).sum(2) * self.value.var(2).sum(2)
-        worth = logits.where(self.whole, -math.inf).softmax(2) * spread[:, None]
-        is_outlier = torch.zeros_like(worth, dtype=torch.bool)
-        is_outlier[:, : -(-outliers // self.block_rows)] = True
-        is_outlier[:, :, : -(-outliers // self.key.shape[2])] = True
-        worth = worth.masked_fill(is_outlier, math.inf).where(self.whole, -1).flatten(1)
-        ranks = worth.argsort(dim=1, descending=True, stable=True).argsort(1).view_as(logits)
-        return ranks.masked_fill(is_outlier, 0) / (logits.shape[1] * self.whole.sum()).clamp_min(1)
+    # Each column keeps a log-sum-exp of its own, so that the loop reduces nothing.
+    top, total = tl.full([VOTERS, _STEP], -1e30, tl.float32), tl.zeros([VOTERS, _STEP], tl.float32)
+    for first in range(0, bound(whole), _STEP):
+        tile = first + tl.arange(0, _STEP)
+        logits = _summary_logits(voters, KeyMeans, batch_head, tile, whole, HEAD_DIM) * log2_scale
+        logits = tl.where((tile < whole)[None, :], logits, float("-inf"))
+        new_top = tl.maximum(top, logits)
+        top, total = new_top, total * tl.exp2(top - new_top) + tl.exp2(logits - new_top)
+    row_top = tl.max(top, 1)
+    lse = row_top + tl.log2(tl.sum(total * tl.exp2(top - row_top[:, None]), 1) + 1e-30)
+    for first in range(0, bound(whole), _STEP):
+        tile = first + tl.arange(0, _STEP)
+        logits = _summary_logits(voters, KeyMeans, batch_head, tile, whole, HEAD_DIM) * log2_scale
+        logits -= lse[:, None]
+        best = tl.max(logits, 0)
+        worth = best + tl.log2(tl.sum(tl.exp2(logits - best[None, :]), 0))
+        worth += tl.load(Spreads + batch_head * tiles + tile, tile < whole)
+        worth = tl.where(worth > -8000, tl.minimum(worth, 8000), -8000) * 2**16
+        is_outlier = (block < dense_blocks) | (tile < dense_tiles)
+        worth = tl.where(is_outlier, ALWAYS, worth.to(tl.int32) + 2**29)
+        tl.store(Worth + index * tiles + tile, worth, tile < whole)
 
-    def _summary_logits(self, query: torch.Tensor) -> torch.Tensor:
-        return query @ self.means[0].mT + math.log(self.key.shape[2])
 
-    def _weights(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Exact P as [heads, rows, keys], and its log-sum-exp."""
-        logits = self.query[:, rows] @ self.key.flatten(1, 2).mT
-        is_hidden = torch.arange(logits.shape[2], device=logits.device) >= self.count
-        lse = logits.masked_fill_(is_hidden, -math.inf).logsumexp(2, keepdim=True)
-        return logits.sub_(lse).exp_().nan_to_num_(), lse
+@triton.jit(do_not_specialize=["heads", "key_length", "blocks", "tiles"])
+def _find_thresholds(
+    Thresholds: tl.tensor,
+    Worth: tl.tensor,
+    Counts: tl.tensor,
+    lowest_density: tl.float32,
+    heads: tl.int32,
+    key_length: tl.int32,
+    blocks: tl.int32,
+    tiles: tl.int32,
+    N: tl.constexpr,
+) -> None:
+    batch_head, rung = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    whole = kept_count((Worth, heads), Counts, batch_head, key_length) // N
+    pairs = scattered(tl.arange(0, SAMPLED_SCORES), blocks * whole).to(tl.int32)
+    block = pairs // tl.maximum(whole, 1)
+    sample = tl.load(Worth + (batch_head * blocks + block) * tiles + (pairs - block * whole))
+    density = tl.exp2(tl.log2(lowest_density) * (1 - rung / (DENSITIES - 1)))
+    found = tl.minimum(threshold(sample, density), ALWAYS - 1)
+    tl.store(Thresholds + batch_head * tl.num_programs(1) + rung, found)
 
-    def exact(self, rows: torch.Tensor) -> torch.Tensor:
-        return self._weights(rows)[0] @ self.value.flatten(1, 2)
 
-    def density_for(self, error: float, places: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        """[heads]: the least at which these rows, and at every higher one, are within `error`."""
-        weights, lse = self._weights(rows)
-        weights = weights.view(*weights.shape[:2], *self.key.shape[1:3])
-        masses, parts = weights.sum(3), torch.einsum("hrtn,htnd->hrtd", weights, self.value)
-        exact = parts.sum(2, keepdim=True)
+def rank(tokens: Sorted, log2_scale: float, shape: Shape, density: float | None) -> Ranking:
+    """With thresholds for `density`, or else for each of the densities that a head may try."""
+    query, key, value, query_order, key_order, counts, _ = tokens
+    (batch, heads, query_length, head_dim), key_length = query.shape, key.shape[2]
+    blocks, tiles = -(-query_length // shape.block_rows), -(-key_length // shape.tile_keys)
+    key_means, value_means = (query.new_empty(batch, heads, tiles, head_dim) for _ in range(2))
+    spreads = query.new_empty(batch * heads, tiles, dtype=torch.float32)
+    _summarise[batch * heads * tiles,](
+        key_means, value_means, spreads, strided(key), strided(value), key_order, counts,
+        tokens.moments, key_length, tiles, shape.tile_keys, *tokens.dims, num_warps=8,
+    )  # fmt: skip
+    worth = query.new_empty(batch * heads, blocks, tiles, dtype=torch.int32)
+    _rank[batch * heads * blocks,](
+        worth, strided(query), strided(key_means), spreads, query_order, counts, log2_scale,
+        query_length, key_length, tiles, shape.dense_blocks, shape.dense_tiles,
+        shape.block_rows, shape.tile_keys, *tokens.dims, num_warps=2, num_stages=1,
+    )  # fmt: skip
+    thresholds = worth.new_empty(batch * heads, 1 if density else scheme.DENSITIES)
+    _find_thresholds[tuple(thresholds.shape)](
+        thresholds, worth, counts, float(density or scheme.LOWEST_DENSITY),
+        heads, key_length, blocks, tiles, shape.tile_keys, num_warps=8,
+    )  # fmt: skip
+    return Ranking(key_means, value_means, worth, thresholds)
 
-        densities = torch.stack([places.new_full((), each) for each in _DENSITIES])
-        skipped = (places[:, rows // self.block_rows, None] >= densities[:, None]) & self.whole
-        summaries = (self._summary_logits(self.query[:, rows]) - lse).exp()[:, :, None] * skipped
-        kept = (~skipped).float()  # [heads, rows, densities, tiles]
-        sums = kept @ parts + summaries @ self.means[1][:, None]
-        outputs = sums / (kept @ masses[..., None] + summaries.sum(3, keepdim=True))
-        is_within = (outputs - exact).square().sum((1, 3)) <= error**2 * exact.square().sum((1, 3))
-        return densities.where(is_within.flip(1).cummin(1).values.flip(1), 1.0).amin(1)
 
-    def add_summaries(self, output: torch.Tensor, lse: torch.Tensor, skipped: torch.Tensor) -> None:
-        """Merge the skipped tiles into the output of those that ran, whose log-sum-exp is `lse`."""
-        for first in range(0, skipped.shape[1], _BLOCKS_AT_ONCE):
-            blocks = slice(first, first + _BLOCKS_AT_ONCE)
-            rows = slice(blocks.start * self.block_rows, blocks.stop * self.block_rows)
-            logits = self._summary_logits(self.query[:, rows])
-            by_row = skipped[:, blocks].repeat_interleave(self.block_rows, 1)[:, : logits.shape[1]]
-            # The clamp leaves a row that sees no key its zeros.
-            parts = [lse[:, rows, None].clamp_min(-1e30), logits.masked_fill_(~by_row, -math.inf)]
-            weights = torch.cat(parts, 2).softmax(2)
-            output[:, rows] = weights[..., :1] * output[:, rows] + weights[..., 1:] @ self.means[1]
+@triton.jit(do_not_specialize=["heads", "key_length", "blocks", "tiles", "dense_blocks"])
+def _list_tiles(
+    Lists: tl.tensor,
+    Seen: tl.tensor,
+    Densities: tl.tensor,  # [B * H * blocks]
+    Worth: tl.tensor,
+    Thresholds: tl.tensor,
+    Errors: tl.tensor,  # `samples.errors_by_density`, or None for one threshold
+    Counts: tl.tensor,
+    allowed: tl.float32,  # squared
+    heads: tl.int32,
+    key_length: tl.int32,
+    blocks: tl.int32,
+    tiles: tl.int32,
+    dense_blocks: tl.int32,
+    N: tl.constexpr,
+) -> None:
+    index, batch_heads = tl.program_id(0).to(tl.int64), tl.num_programs(0) // blocks
+    batch_head, block = index // blocks, tl.program_id(0) % blocks
+    if Errors is None:
+        cutoff = tl.load(Thresholds + batch_head)
+    else:  # the least density at which the rows are within the budget, as at every higher one
+        rungs = tl.arange(0, DENSITIES)
+        Errors += batch_head * DENSITIES
+        is_within = tl.load(Errors + rungs) <= allowed * tl.load(Errors + DENSITIES - 1)
+        rung = tl.max(tl.where(is_within | (rungs == DENSITIES - 1), 0, rungs + 1), 0)
+        cutoff = tl.load(Thresholds + batch_head * DENSITIES + rung)
+
+    # The dense blocks take longest, so those of all the heads start first.
+    later = (batch_heads - 1 - batch_head) * dense_blocks + index
+    item = tl.where(block < dense_blocks, batch_head * dense_blocks + block, later)
+    Lists += item * (HEADER + tiles + tl.cdiv(tiles, N))
+    Seen += item * (1 + tl.cdiv(tiles, N)) * N
+    count = kept_count((Worth, heads), Counts, batch_head, key_length)
+    whole, is_ragged, places = count // N, (count % N > 0).to(tl.int32), tl.arange(0, N)
+    tl.store(Seen + places, places < count % N, is_ragged > 0)
+    listed = tl.zeros([], tl.int32)
+    for first in range(0, bound(whole), N):
+        tile = first + places
+        runs = tl.load(Worth + index * tiles + tile, tile < whole, other=-1) > cutoff
+        tl.store(Lists + HEADER + listed + tl.cumsum(runs.to(tl.int32), 0) - 1, tile, runs)
+        tl.store(Seen + is_ragged * N + tile, ~runs & (tile < whole))
+        listed += tl.sum(runs.to(tl.int32), 0)
+    summaries = tl.where(listed < whole, tl.cdiv(whole, N), 0)
+    tl.store(Lists + HEADER + listed, whole, is_ragged > 0)
+    for summary in range(bound(summaries)):
+        tl.store(Lists + HEADER + listed + is_ragged + summary, tiles + summary)
+    tl.store(Lists, tl.program_id(0))
+    tl.store(Lists + 1, listed)
+    tl.store(Lists + 2, listed + is_ragged + summaries)
+    tl.store(Densities + index, 1 - (whole - listed) * N / tl.maximum(count, 1))
+
+
+def list_tiles(
+    tokens: Sorted, ranking: Ranking, errors: torch.Tensor | None, allowed: float, shape: Shape
+) -> tuple[TileLists, torch.Tensor]:
+    """The lists, and each block's density."""
+    (batch_heads, blocks, tiles), size = ranking.worth.shape, shape.tile_keys
+    items, summaries, empty = batch_heads * blocks, -(-tiles // size), ranking.worth.new_empty
+    lists = empty(items, HEADER.value + tiles + summaries)
+    seen = empty((items, 1 + summaries, size), dtype=torch.int8)
+    densities = empty(items, dtype=torch.float32)
+    _list_tiles[items,](
+        lists, seen, densities, ranking.worth, ranking.thresholds, errors, tokens.key_counts,
+        allowed**2, *tokens.key.shape[1:3], blocks, tiles, shape.dense_blocks, size, num_warps=1,
+    )  # fmt: skip
+    return TileLists(lists, seen, tokens.query_order), densities
