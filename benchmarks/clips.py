@@ -9,17 +9,19 @@ from transformers import AutoModel
 
 import attnsel
 
-ROWS, COLUMNS, PATCH = 32, 48, 14
+FRAMES, ROWS, COLUMNS, PATCH = 16, 32, 48, 14
+# Sparse attention was tuned on "astronaut".
+HELD_OUT = ("coffee", "rocket", "chelsea", "immunohistochemistry")
 
 
-def activations(photograph: str, frames: int, device: str) -> list[list[torch.Tensor]]:
-    """Each layer's q, k and v, as bfloat16 [1, 6, frames * 1536, 64]."""
+def activations(photograph: str) -> list[list[torch.Tensor]]:
+    """Each layer's q, k and v, as bfloat16 [1, 6, 24576, 64]."""
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    device, dtype = "cuda", torch.bfloat16
     model = AutoModel.from_pretrained("facebook/dinov2-small").to(device, dtype)
     photo = torch.tensor(getattr(data, photograph)()).permute(2, 0, 1)[None] / 64 - 1.8
     photo = F.interpolate(photo, (512, 512), mode="bicubic")
-    crops = [photo[..., 6 * i : 6 * i + 300, 4 * i : 4 * i + 420] for i in range(frames)]
+    crops = [photo[..., 6 * i : 6 * i + 300, 4 * i : 4 * i + 420] for i in range(FRAMES)]
     clip = F.interpolate(torch.cat(crops), (PATCH * ROWS, PATCH * COLUMNS), mode="bicubic")
     clip = (clip + 0.1 * torch.randn_like(clip)).to(device, dtype)
     layers = []

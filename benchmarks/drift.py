@@ -86,6 +86,10 @@ def batch(photos: list[torch.Tensor], size: int, generator: torch.Generator) -> 
     return [x.to(DEVICE) for x in (clean.lerp(noise, time), time, noise - clean)]
 
 
+def learning_rate(step: int, steps: int) -> float:
+    return 2e-3 * min(step / 100, 1) * (1 + math.cos(math.pi * step / steps)) / 2
+
+
 def train(attention: Attention, seed: int, steps: int) -> dict[int, float]:
     """The held-out loss at intervals, always under exact attention."""
     torch.manual_seed(seed)
@@ -94,8 +98,7 @@ def train(attention: Attention, seed: int, steps: int) -> dict[int, float]:
     held_out = batch(photographs(HELD_OUT), 256, torch.Generator().manual_seed(99))
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99))
     for step in range(1, steps + 1):
-        rate = 2e-3 * min(step / 100, 1) * (1 + math.cos(math.pi * step / steps)) / 2
-        optimiser.param_groups[0]["lr"] = rate
+        optimiser.param_groups[0]["lr"] = learning_rate(step, steps)
         *inputs, target = batch(photos, BATCH, generator)
         F.mse_loss(model(*inputs, attention), target).backward()
         optimiser.step()

@@ -77,17 +77,26 @@ def hunyuan_video() -> Built:
     }
 
 
-def wan() -> Built:
-    """Wan 2.1 1.3B at 480p and 81 frames."""
-    model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30)
+def _wan(height: int, width: int, **sizes: int) -> Built:
+    model = diffusers.WanTransformer3DModel(**sizes)
     for name, parameter in model.named_parameters():  # as from_pretrained keeps them
         if set(name.split(".")) & set(model._keep_in_fp32_modules):
             parameter.data = parameter.data.float()
     return model, {
-        "hidden_states": torch.randn(1, 16, 21, 60, 104),
+        "hidden_states": torch.randn(1, 16, 21, height // 8, width // 8),
         "encoder_hidden_states": torch.randn(1, 512, 4096),
         "timestep": torch.tensor([500]),
     }
+
+
+def wan() -> Built:
+    """Wan 2.1 1.3B at 480p and 81 frames."""
+    return _wan(480, 832, num_attention_heads=12, ffn_dim=8960, num_layers=30)
+
+
+def wan_14b() -> Built:
+    """Wan 2.1 14B at 720p and 81 frames, with 3 of its 40 blocks."""
+    return _wan(720, 1280, num_attention_heads=40, ffn_dim=13824, num_layers=3)
 
 
 def chroma() -> Built:
@@ -103,7 +112,7 @@ def chroma() -> Built:
     }
 
 
-MODELS = {each.__name__: each for each in (sdxl, flux, qwen_image, hunyuan_video, wan)}
+MODELS = {each.__name__: each for each in (sdxl, flux, qwen_image, hunyuan_video, wan, wan_14b)}
 
 
 def twin(model: Any) -> Any:

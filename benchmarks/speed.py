@@ -31,7 +31,7 @@ def _paddings(batch: int, keys: int) -> dict[str, torch.Tensor]:
     return masks
 
 
-def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
+def extra_bytes(call: Callable[[], torch.Tensor]) -> int:
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     output = call()
@@ -65,7 +65,7 @@ def measure(name: str, sustained: bool, only: list[str]) -> dict[str, Any]:
         _sustained_milliseconds(calls) if sustained else timing.milliseconds(calls, device, rounds)
     )
     input_bytes = sum(tensor.nbytes for tensor in tensors)
-    memory = {label: _extra_bytes(call) / input_bytes for label, call in calls.items()}
+    memory = {label: extra_bytes(call) / input_bytes for label, call in calls.items()}
     return {"name": name, "shape": str(shape), "ms": times, "error": errors, "memory": memory}
 
 

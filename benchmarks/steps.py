@@ -20,11 +20,11 @@ PLAIN = "plain diffusers"
 ROUNDS = {"sdxl": 50}  # it is bound by the host, and so the noisiest
 
 
-def measure(name: str, backends: list[str]) -> list[list[object]]:
+def measure(name: str, backends: list[str], density: float) -> list[list[object]]:
     model, inputs = models.build(models.MODELS[name])
     device, copies = model.device, {each: models.twin(model) for each in (PLAIN, *backends)}
     for backend in backends:
-        attnsel.set_backend(copies[backend], backend)
+        attnsel.set_backend(copies[backend], attnsel.Sparse(density=density) if backend == "sparse" else backend)
 
     def step(backend: str) -> torch.Tensor:
         output: torch.Tensor = copies[backend](**inputs, return_dict=False)[0]
@@ -58,11 +58,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(models.MODELS))
     parser.add_argument("--backends", nargs="+", default=["auto", "fast"])
+    parser.add_argument("--density", type=float, default=0.2, help="of the backend `sparse`")
     options = parser.parse_args()
     print(peers.versions())
     for name in options.models:
         with torch.no_grad():
-            rows = measure(name, options.backends)
+            rows = measure(name, options.backends, options.density)
         print(table(["Model", "Backend", "ms", "Speed", "Peak GiB", "Difference", "Ran"], rows))
         gc.collect()
 

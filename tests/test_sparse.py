@@ -37,6 +37,9 @@ def in_plain_torch(variant, query, key, value, keep, scale, options):
 @pytest.fixture
 def short(monkeypatch):
     monkeypatch.setattr(sparsity, "SHORTEST", 100)
+    if DEVICE == "cpu":  # test_sparse_kernels.py runs the first-use check
+        fastest = call.choices(call.variants.gpu_of(torch.device("cpu")), 64, False)[0]
+        monkeypatch.setattr(call, "verified_variant", lambda *_: (fastest, ()))
 
 
 @pytest.fixture
@@ -44,8 +47,6 @@ def quick(short, monkeypatch):
     """The interpreter is slow on long calls."""
     if DEVICE == "cpu":
         monkeypatch.setattr(call, "attend", in_plain_torch)
-        fastest = call.choices(call.variants.gpu_of(torch.device("cpu")), 64, False)[0]
-        monkeypatch.setattr(call, "verified_variant", lambda *_: (fastest, ()))
 
 
 def run(options, *arguments, **keywords):

@@ -37,7 +37,7 @@ CASES = [
 
 def spread(x, places):
     """The mean squared distance between neighbours in an order."""
-    return x[places].diff(dim=0).square().sum(1).mean()
+    return float(x[places].diff(dim=0).square().sum(1).mean())
 
 
 def test_the_sort_is_the_references():
@@ -92,14 +92,16 @@ def test_the_choice_and_the_output_are_the_references(kernel, dim, queries, keys
         assert outcome.density == pytest.approx(1 - skipped / count)
 
 
-def test_a_kernel_that_is_wrong_on_summaries_is_never_used(monkeypatch):
+def test_a_kernel_is_used_only_if_it_is_right_on_summaries(monkeypatch):
     def without_summaries(*arguments):
         lists, densities = list_tiles(*arguments)
         lists.seen[:, 1:] = 0
         return lists, densities
 
+    key = variants.KernelKey(torch.device(DEVICE), torch.bfloat16, 64, "int8", False, False)
+    variant, failures = call.verified_variant(key, False)
+    assert variant.name == KERNELS["fastest"](64).name and not failures
     list_tiles = tiles.list_tiles
     monkeypatch.setattr(tiles, "list_tiles", without_summaries)
-    key = variants.KernelKey(torch.device(DEVICE), torch.bfloat16, 64, "int8", False, False)
     variant, failures = call.verified_variant.__wrapped__(key, False)
     assert variant is None and "relative error" in failures[0]

@@ -1,4 +1,4 @@
-"""Finding centroids in a sample of each head's queries and keys, and putting them in order.
+"""Finding ordered centroids, and rare directions, in a sample of each head's queries and keys.
 
 A side is the queries (0) or the keys (1). Two keys are alike if the queries score them alike, so
 each channel of one side is weighted by the size that it has on the other.
@@ -15,6 +15,7 @@ CHUNK = tl.constexpr(64)
 CHUNKS = tl.constexpr(scheme.SAMPLED_TOKENS // CHUNK.value)
 LEAST_GAIN = tl.constexpr(scheme.LEAST_GAIN)
 POWER_ITERATIONS = tl.constexpr(scheme.POWER_ITERATIONS)
+SQUARINGS = tl.constexpr(scheme.SQUARINGS)
 
 
 @triton.jit(do_not_specialize=["query_length", "key_length"])
@@ -49,20 +50,24 @@ def sample_tokens(
 
 
 @triton.jit
-def moments(Moments: tl.tensor, slot: tl.tensor, D: tl.constexpr) -> tl.tuple:
-    """Each channel's mean, and its mean square."""
-    Moments += (slot * CHUNKS + tl.arange(0, CHUNKS)[:, None]) * 2 * D + tl.arange(0, D)[None, :]
+def moments(Moments: tl.tensor, slot: tl.tensor, W: tl.constexpr, D: tl.constexpr) -> tl.tuple:
+    """The mean, and the mean square, of each of the first W channels."""
+    Moments += (slot * CHUNKS + tl.arange(0, CHUNKS)[:, None]) * 2 * D + tl.arange(0, W)[None, :]
     return tl.sum(tl.load(Moments), 0) / TOKENS, tl.sum(tl.load(Moments + D), 0) / TOKENS
 
 
 @triton.jit
-def frame_of(Moments: tl.tensor, slot: tl.tensor, D: tl.constexpr) -> tl.tuple:
-    """The mean and the gains that `framed` applies to one side."""
-    other_mean, size = moments(Moments, slot ^ 1, D)
-    if slot % 2 == 0:  # softmax ignores the keys' mean
-        size = tl.maximum(size - other_mean * other_mean, 0.0)
-    gain = tl.sqrt(size / (tl.sum(size, 0) / D + 1e-30) + LEAST_GAIN)
-    return moments(Moments, slot, D)[0], gain
+def _other_sizes(Moments: tl.tensor, slot: tl.tensor, W: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    mean, size = moments(Moments, slot ^ 1, W, D)
+    return tl.where(slot % 2 == 0, tl.maximum(size - mean * mean, 0.0), size)  # keys are centred
+
+
+@triton.jit
+def frame_of(Moments: tl.tensor, slot: tl.tensor, W: tl.constexpr, D: tl.constexpr) -> tl.tuple:
+    """The means and the gains that `framed` applies to one side's first W channels."""
+    usual = tl.sum(_other_sizes(Moments, slot, D, D), 0) / D + 1e-30
+    gain = tl.sqrt(_other_sizes(Moments, slot, W, D) / usual + LEAST_GAIN)
+    return moments(Moments, slot, W, D)[0], gain
 
 
 @triton.jit
@@ -96,29 +101,57 @@ def _tree_places(centroids: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def find_centroids(
-    Centroids: tl.tensor,  # [B * H, 2 sides, C, D], framed
-    Samples: tl.tensor,
-    Moments: tl.tensor,
-    LEVELS: tl.constexpr,
-    D: tl.constexpr,
-) -> None:
+def _find_centroids(Out: tl.tensor, Sample: tl.tensor, frame: tl.tuple, LEVELS: tl.constexpr) -> None:
     """One step of k-means from the first sampled tokens. More steps gain nothing."""
     C: tl.constexpr = 1 << LEVELS
-    slot, channels = tl.program_id(0).to(tl.int64), tl.arange(0, D)[None, :]
-    frame = frame_of(Moments, slot, D)
-    Samples += slot * TOKENS * D
-    seeds = framed(tl.load(Samples + tl.arange(0, C)[:, None] * D + channels), frame)
-    seeds = operand(seeds, tl.bfloat16)
-    halves, sums = half_squares(seeds)[None, :], tl.zeros([C, D], tl.float32)
-    counts = tl.zeros([C], tl.float32)
+    D: tl.constexpr = frame[0].shape[0]
+    offsets = tl.arange(0, C)[:, None] * D + tl.arange(0, D)[None, :]
+    seeds = operand(framed(tl.load(Sample + offsets), frame), tl.bfloat16)
+    halves = half_squares(seeds)[None, :]
+    sums, counts = tl.zeros([C, D], tl.float32), tl.zeros([C], tl.float32)
     for first in range(0, TOKENS, C):
-        rows = first + tl.arange(0, C)[:, None]
-        x = operand(framed(tl.load(Samples + rows * D + channels), frame), tl.bfloat16)
+        x = operand(framed(tl.load(Sample + first * D + offsets), frame), tl.bfloat16)
         nearness = tl.dot(x, tl.trans(seeds)) - halves
         is_nearest = (nearness == tl.max(nearness, 1)[:, None]).to(tl.float32)
         sums = tl.dot(tl.trans(is_nearest.to(x.dtype)), x, sums)
         counts += tl.sum(is_nearest, 0)
     centroids = operand(sums / tl.maximum(counts, 1.0)[:, None], tl.bfloat16)
     places = _tree_places(centroids, LEVELS)
-    tl.store(Centroids + (slot * C + places[:, None]) * D + channels, centroids)
+    tl.store(Out + places[:, None] * D + tl.arange(0, D)[None, :], centroids)
+
+
+@triton.jit
+def _find_rare_directions(
+    Out: tl.tensor, Sample: tl.tensor, frame: tl.tuple, D: tl.constexpr
+) -> None:
+    """A power of 1 - covariance / trace, which damps every direction that many tokens use."""
+    W: tl.constexpr = frame[0].shape[0]
+    rows, columns = tl.arange(0, W)[:, None], tl.arange(0, W)[None, :]
+    common = tl.zeros([W, W], tl.float32)
+    for first in range(0, TOKENS, CHUNK):
+        x = tl.load(Sample + (first + tl.arange(0, CHUNK)[:, None]) * D + columns)
+        x = operand(x.to(tl.float32) - frame[0][None, :], tl.bfloat16)
+        common = tl.dot(tl.trans(x), x, common)
+    common /= tl.sum(tl.where(rows == columns, common, 0.0)) + 1e-30
+    for _ in range(SQUARINGS):  # of 1 - common
+        common = 2 * common - tl.dot(operand(common, tl.float16), operand(common, tl.float16))
+    rare = (tl.where(rows == columns, 1.0, 0.0) - common) / frame[1][None, :]
+    tl.store(Out + rows * D + columns, rare)
+
+
+@triton.jit
+def describe_sample(
+    Probes: tl.tensor,  # [B * H, 2 sides, 2, C, D], zeroed: the centroids, and the rare directions
+    Samples: tl.tensor,
+    Moments: tl.tensor,
+    LEVELS: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """Both are for multiplying with framed tokens."""
+    C: tl.constexpr = 1 << LEVELS
+    slot = tl.program_id(0).to(tl.int64)
+    Out, Sample = Probes + (2 * slot + tl.program_id(1)) * (C * D), Samples + slot * (TOKENS * D)
+    if tl.program_id(1) == 0:
+        _find_centroids(Out, Sample, frame_of(Moments, slot, D, D), LEVELS)
+    else:
+        _find_rare_directions(Out, Sample, frame_of(Moments, slot, D if D < C else C, D), D)

@@ -39,7 +39,7 @@ def _score_tokens(
     Scores: tl.tensor,  # [B * H, 2 sides, longest]
     X: tl.tuple,
     Keep: tl.tensor,
-    Centroids: tl.tensor,
+    Probes: tl.tensor,
     Moments: tl.tensor,
     keep_batch: tl.int32,
     side: tl.int32,
@@ -49,27 +49,25 @@ def _score_tokens(
     HEAD_DIM: tl.constexpr,
     D: tl.constexpr,
 ) -> None:
-    """A token's score has its rarity in the high bits and its centroid in the low seven.
+    """A token's score has its rarity in the high bits, and its centroid in the low seven.
 
-    Rarity is its distance to the nearest of every fourth centroid, in the worst of those four
-    sets. So a few text tokens are rare even if a centroid or two happen to be theirs.
+    Rarity is its size in the directions that few others use, as text's is among video.
     """
     batch_head = tl.program_id(0).to(tl.int64)
     slot, index = 2 * batch_head + side, tl.arange(0, C)
-    frame = frame_of(Moments, slot, D)
-    centres = tl.load(Centroids + (slot * C + index[:, None]) * D + tl.arange(0, D)[None, :])
-    centres, first = operand(centres, tl.bfloat16), tl.program_id(1) * _SPAN
-    halves = half_squares(centres)[None, :]
+    Probes += (2 * slot * C + index[:, None]) * D + tl.arange(0, D)[None, :]
+    centres, rare = operand(tl.load(Probes), tl.bfloat16), operand(tl.load(Probes + C * D), tl.bfloat16)
+    frame, halves = frame_of(Moments, slot, D, D), half_squares(centres)[None, :]
+    first = tl.program_id(1) * _SPAN
     for start in range(bound(first), bound(tl.minimum(first + _SPAN, longest)), _STEP):
         rows = start + tl.arange(0, _STEP)
         present = rows < length
-        x = framed(load_rows(X, batch_head, rows, present, HEAD_DIM, D), frame)
-        nearness = tl.dot(operand(x, tl.bfloat16), tl.trans(centres)) - halves
+        x = operand(framed(load_rows(X, batch_head, rows, present, HEAD_DIM, D), frame), tl.bfloat16)
+        nearness = tl.dot(x, tl.trans(centres)) - halves
         tagged = nearness.to(tl.int32, bitcast=True) & -128 | index[None, :]
-        nearest = tl.max(tagged.to(tl.float32, bitcast=True).reshape(_STEP, C // 4, 4), 1)
-        rarity = half_squares(x) - tl.min(nearest, 1)
-        rarity = tl.where(rarity > 0, rarity, 0.0).to(tl.int32, bitcast=True)
-        scores = rarity & -128 | tl.max(nearest, 1).to(tl.int32, bitcast=True) & 127
+        nearest = tl.max(tagged.to(tl.float32, bitcast=True), 1).to(tl.int32, bitcast=True) & 127
+        rarity = half_squares(tl.dot(x, tl.trans(rare)))
+        scores = tl.where(rarity > 0, rarity, 0.0).to(tl.int32, bitcast=True) & -128 | nearest
         if Keep is not None:
             present &= tl.load(Keep + batch_head // X[1] * keep_batch + rows, present, other=0) != 0
         tl.store(Scores + slot * longest + rows, tl.where(present, scores, -1), rows < longest)
@@ -105,17 +103,17 @@ def sort_tokens(
         samples, moments, strided(query), strided(key), found.order, found.counts, *lengths,
         head_dim, dim,
     )  # fmt: skip
-    centres = empty((slots, count, dim), dtype=torch.bfloat16)
-    centroids.find_centroids[slots,](
-        centres, samples, moments, count.bit_length() - 1, dim, num_warps=8, num_stages=1
+    probes = query.new_zeros((slots, 2, count, dim), dtype=torch.bfloat16)
+    centroids.describe_sample[slots, 2](
+        probes, samples, moments, count.bit_length() - 1, dim, num_warps=8, num_stages=1
     )
 
     scores = empty((slots, longest), dtype=torch.int32)
     for side, (x, mask) in enumerate([(query, None), (key, keep)]):
         _score_tokens[batch * heads, triton.cdiv(longest, _SPAN.value)](
-            scores, strided(x), mask, centres, moments,
+            scores, strided(x), mask, probes, moments,
             lengths[1] * (mask is not None and len(mask) > 1), side, lengths[side], longest,
-            count, head_dim, dim, num_warps=8 if dim == 256 else 4, num_stages=1 if dim == 256 else 3,
+            count, head_dim, dim, num_warps=8 if dim == 256 else 4, num_stages=1 if dim == 256 else 2,
         )  # fmt: skip
     keys = empty((slots, longest), dtype=torch.uint8)
     grid = (slots, triton.cdiv(longest, scheme.SAMPLED_SCORES))

@@ -42,15 +42,21 @@ def _centroids(sample: torch.Tensor, count: int) -> torch.Tensor:
     return centroids.flatten(0, 1)
 
 
+def _rarity(x: torch.Tensor) -> torch.Tensor:
+    sample = _sample(x, scheme.SAMPLED_TOKENS)
+    common = sample.T @ sample / (sample.square().sum() + 1e-30)
+    rare = (torch.eye(len(common)) - common).matrix_power(2**scheme.SQUARINGS)
+    return (x @ rare).square().sum(1)
+
+
 def _order(x: torch.Tensor, other_size: torch.Tensor, outliers: int) -> torch.Tensor:
     dim = padded_head_dim(x.shape[1])
     gain = (other_size / (other_size.sum() / dim + 1e-30) + scheme.LEAST_GAIN).sqrt()
-    x = (x - _sample(x, scheme.SAMPLED_TOKENS).mean(0)) * gain
-    centroids = _centroids(_sample(x, scheme.SAMPLED_TOKENS), scheme.centroid_count(dim))
-    nearness = _nearness(x, centroids)
-    rarity = x.square().sum(1) / 2 - nearness.view(len(x), -1, 4).amax(1).amin(1)
-    is_rare = rarity > _threshold(rarity, outliers / len(x) if outliers else 0)
-    return torch.where(is_rare & (outliers > 0), -rarity, nearness.argmax(1)).argsort(stable=True)
+    x, count = x - _sample(x, scheme.SAMPLED_TOKENS).mean(0), scheme.centroid_count(dim)
+    centroids = _centroids(_sample(x, scheme.SAMPLED_TOKENS) * gain, count)
+    rarity = _rarity(x[:, :count])
+    is_rare = (rarity > _threshold(rarity, outliers / len(x))) & (outliers > 0)
+    return torch.where(is_rare, -rarity, _nearness(x * gain, centroids).argmax(1)).argsort(stable=True)
 
 
 def orders(

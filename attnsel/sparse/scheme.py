@@ -8,6 +8,7 @@ SAMPLED_TOKENS = 1024  # of each head's queries or keys, to find its centroids
 GOLDEN_STEP = 40503  # in 65536ths of the length. No video's grid repeats at this step.
 LEAST_GAIN = 0.1  # so that a channel which the other side hardly uses still counts
 POWER_ITERATIONS = 3
+SQUARINGS = 8  # a direction is rare if it has less than about 2**-8 of the variance
 SAMPLED_SCORES = 8192  # to find the score above which a share of them lie
 VOTERS = 16  # the queries that rank the tiles for their block
 SAMPLE_ROWS = 256  # of each head to choose its density, and as many others to measure its error

@@ -66,7 +66,7 @@ def _summarise(
         Means = (ValueMeans if side else KeyMeans) + index * HEAD_DIM
         tl.store(Means + channels, to_half(mean, x.dtype), channels < HEAD_DIM)
         deviations = x.to(tl.float32) - mean[None, :]
-        weights = 1.0 if side else moments(Moments, 2 * batch_head, D)[1][None, :]
+        weights = 1.0 if side else moments(Moments, 2 * batch_head, D, D)[1][None, :]
         spread += tl.log2(tl.sum(deviations * deviations * weights) / N + 1e-30)
     tl.store(Spreads + index, spread)
 
@@ -218,7 +218,7 @@ def _list_tiles(
     Seen += item * (1 + tl.cdiv(tiles, N)) * N
     count = kept_count((Worth, heads), Counts, batch_head, key_length)
     whole, is_ragged, places = count // N, (count % N > 0).to(tl.int32), tl.arange(0, N)
-    tl.store(Seen + places, places < count % N, is_ragged > 0)
+    tl.store(Seen + places, places < count % N, places < is_ragged * N)
     listed = tl.zeros([], tl.int32)
     for first in range(0, bound(whole), N):
         tile = first + places

@@ -72,7 +72,7 @@ def scattered(index: tl.tensor, length: tl.tensor) -> tl.tensor:
 @triton.jit
 def threshold(scores: tl.tensor, share: tl.tensor) -> tl.tensor:
     """The lowest integer, from -1, that at most `share` of the sampled scores are above."""
-    wanted, found = (share * SAMPLED_SCORES + 0.5).to(tl.int32), tl.zeros([], tl.int32)
+    wanted, found = (tl.full([], 0.5, tl.float32) + share * SAMPLED_SCORES).to(tl.int32), tl.zeros([], tl.int32)
     for bit in range(31):
         trial = found | 0x40000000 >> bit
         found = tl.where(tl.sum((scores >= trial).to(tl.int32), 0) > wanted, trial, found)
