@@ -130,7 +130,9 @@ def _find_rare_directions(
     common = tl.zeros([W, W], tl.float32)
     for first in range(0, TOKENS, CHUNK):
         x = tl.load(Sample + (first + tl.arange(0, CHUNK)[:, None]) * D + columns)
-        x = operand(x.to(tl.float32) - frame[0][None, :], tl.bfloat16)
+        x = x.to(tl.float32) - frame[0][None, :]
+        # At one length, so that a few loud tokens do not make their direction common.
+        x = operand(x * tl.rsqrt(half_squares(x) + 1e-30)[:, None], tl.bfloat16)
         common = tl.dot(tl.trans(x), x, common)
     common /= tl.sum(tl.where(rows == columns, common, 0.0)) + 1e-30
     for _ in range(SQUARINGS):  # of 1 - common

@@ -43,7 +43,7 @@ def _centroids(sample: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def _rarity(x: torch.Tensor) -> torch.Tensor:
-    sample = _sample(x, scheme.SAMPLED_TOKENS)
+    sample = F.normalize(_sample(x, scheme.SAMPLED_TOKENS), dim=1)
     common = sample.T @ sample / (sample.square().sum() + 1e-30)
     rare = (torch.eye(len(common)) - common).matrix_power(2**scheme.SQUARINGS)
     return (x @ rare).square().sum(1)
