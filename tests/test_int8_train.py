@@ -278,8 +278,9 @@ def test_deterministic_algorithms_give_the_same_bits(request):
 def test_only_fast_train_chooses_it_and_only_in_training(name, is_training, expected, clock):
     attnsel.register_backend("lossy", scaled_query(1), exact=False)
     # The interpreter is too slow to be timed.
+    lossy = registry.backend_named("lossy")
     registry._backends["int8_train"] = dataclasses.replace(
-        int8_train.BACKEND, competes="everywhere", load=registry.backend_named("lossy").load
+        int8_train.BACKEND, competes="everywhere", load=lossy.load, limits=lossy.limits
     )
     layer = Layer()
     attnsel.set_backend(layer, name)

@@ -85,7 +85,8 @@ def test_a_nan_shows_in_the_output(which, short):
 
 @pytest.mark.parametrize("budget", [0.03, 0.05, 0.1])
 def test_each_head_gets_the_density_that_its_budget_allows(budget, quick):
-    easy, hard = clustered(4000), random_qkv(1, 1, 4000, 4000)
+    length = 12000 if DEVICE == "cuda" else 4000  # in step with the size of a tile
+    easy, hard = clustered(length), random_qkv(1, 1, length, length)
     (output, report), expected = run(Sparse(budget), *easy), math_attention(*easy)
     assert 0.01 < error(output, expected) < 1.2 * budget and density_in(report) < 0.5
     assert report.errors["Layer"] == pytest.approx(error(output, expected), rel=0.25)
@@ -97,7 +98,7 @@ def test_each_head_gets_the_density_that_its_budget_allows(budget, quick):
 
 
 def test_a_fixed_density_is_kept_and_its_error_reported(quick):
-    tensors = random_qkv(1, 1, 2000, 2000)
+    tensors = random_qkv(1, 1, 2048, 2048)
     output, report = run(Sparse(density=0.3), *tensors)
     assert density_in(report) == pytest.approx(0.3, abs=0.02)
     assert report.errors["Layer"] == pytest.approx(

@@ -37,6 +37,7 @@ def _load_tiles(
     Counts: gl.tensor,
     Lists: gl.tensor,
     CAUSAL: gl.constexpr,
+    Y: gl.constexpr,
 ) -> None:
     keys, key_scales, values, filled, freed = ring
     tiles, items = sizes.tiles, sizes.items
@@ -53,8 +54,9 @@ def _load_tiles(
             arrival, key_scale = filled.index(stage), gl.load(KScale + tile)
             mbarrier.wait(freed.index(stage), phase)
             # A copy for each row, since the other warps have no registers to spare for its address.
-            key_scales.index(stage).store(gl.full([ROWS], key_scale, gl.float32, WARP_LAYOUT))
-            sync_warps()
+            if (Y & 2) == 0:
+                key_scales.index(stage).store(gl.full([ROWS], key_scale, gl.float32, WARP_LAYOUT))
+                sync_warps()
             mbarrier.expect(arrival, K.block_type.nbytes + V.block_type.nbytes)
             tma_load(K, [tile * N, 0], arrival, keys.index(stage))
             tma_load(V, [tile * values.shape[1], 0], arrival, values.index(stage))
@@ -318,7 +320,7 @@ def _fwd_kernel(
             (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 0, HEAD_DIM, CAUSAL, Y)),
             (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 1, HEAD_DIM, CAUSAL, Y)),
             (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 2, HEAD_DIM, CAUSAL, Y)),
-            (_load_tiles, (K, KScale, V, ring, sizes, Counts, Lists, CAUSAL)),
+            (_load_tiles, (K, KScale, V, ring, sizes, Counts, Lists, CAUSAL, Y)),
         ],
         [4, 4, 1],
         [160, 160, 32],

@@ -26,18 +26,22 @@ COLUMN_LAYOUT = gl.constexpr(gl.SliceLayout(0, SQUARE_LAYOUT.value))
 
 
 @gluon.jit
-def _place(turn: gl.tensor, walk: gl.tuple) -> gl.tensor:
-    """Which block of queries a turn takes. The heads of a group follow each other."""
-    first, group, blocks, _, shift = walk
-    return first + turn % group * blocks + (turn // group + shift) % blocks
+def _first_row(turn: gl.tensor, walk: gl.tuple, CAUSAL: gl.constexpr) -> gl.tensor:
+    """Of a turn's block of queries. The causal blocks that need a mask come first."""
+    first, group, blocks, turns, shift = walk
+    turn += shift
+    turn = gl.where(turn >= turns, turn - turns, turn)
+    return (first + (turn % group * blocks + turn // group if CAUSAL else turn)) * M
 
 
 @gluon.jit
-def _load_turn(turn: gl.tensor, walk: gl.tuple, Sources: gl.tuple, ring: gl.tuple) -> None:
+def _load_turn(
+    turn: gl.tensor, walk: gl.tuple, Sources: gl.tuple, ring: gl.tuple, CAUSAL: gl.constexpr
+) -> None:
     QInt8, Q, G, Vectors = Sources
     narrow_queries, queries, gradients, vectors, filled = ring
     if turn < walk[3]:
-        first, slot = _place(turn, walk) * M, turn & 1
+        first, slot = _first_row(turn, walk, CAUSAL), turn & 1
         arrival = filled.index(slot)
         narrow_bytes: gl.constexpr = QInt8.block_type.nbytes + Vectors.block_type.nbytes
         mbarrier.expect(arrival, narrow_bytes + 2 * Q.block_type.nbytes)
@@ -56,31 +60,28 @@ def _sum_dq(
     DQSums: gl.base_value,
     outbox: gl.shared_memory_descriptor,
     key_scale: gl.tensor,
+    CAUSAL: gl.constexpr,
     X: gl.constexpr,
 ) -> None:
     wide_keys, ds_tiles, written, taken = handover
-    PARTS: gl.constexpr = wide_keys.shape[0]
-    BOXES: gl.constexpr = outbox.shape[0]
+    D: gl.constexpr = wide_keys.shape[1]
     for turn in range(walk[3]):
-        first, slot = _place(turn, walk) * (PARTS * M), turn & 1
+        slot = turn & 1
         mbarrier.wait(written.index(slot), turn >> 1 & 1)
-        # Both warpgroups are past all of this turn's products but dK.
-        _load_turn(turn + 2, walk, Sources, ring)
+        if (X & 64) == 0:
+            _load_turn(turn + 2, walk, Sources, ring, CAUSAL)
+        dq = gl.zeros([M, D], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 16]))
         ds = ds_tiles.index(slot).permute([1, 0])
-        # Unrolled, the parts would be in flight together, and there are no registers for that.
-        for part in range(PARTS + (walk[3] < 0).to(gl.int32)):
-            dq = gl.zeros([M, 64], gl.float32, SQUARE_LAYOUT)
-            dq = warpgroup_mma(ds, wide_keys.index(part), dq, use_acc=False, is_async=True)
-            dq = warpgroup_mma_wait(0, (dq,)) * key_scale
-            tma.store_wait(BOXES - 1)
-            sync_warps()
-            mbarrier.arrive(taken.index(slot), pred=part == PARTS - 1)
-            box = outbox.index((turn * PARTS + part) & (BOXES - 1))
-            box.store(dq)
-            fence_async_shared()
-            sync_warps()
-            if (X & 4) == 0 or key_scale == 123.0:
-                tma_add(DQSums, [first + part * M, 0], box)
+        dq = warpgroup_mma(ds, wide_keys, dq, use_acc=False, is_async=True)
+        dq = warpgroup_mma_wait(0, (dq,)) * key_scale
+        tma.store_wait(0)
+        sync_warps()
+        mbarrier.arrive(taken.index(slot))
+        outbox.store(dq)
+        fence_async_shared()
+        sync_warps()
+        if (X & 4) == 0 or key_scale == 123.0:
+            tma_add(DQSums, [_first_row(turn, walk, CAUSAL), 0], outbox)
     tma.store_wait(0)
 
 
@@ -184,18 +185,13 @@ def _sum_dkv(
     D: gl.constexpr = key.shape[1]
     tokens = (Order, first_key, count, head_dim)
 
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
-    places = GROUP * M + gl.arange(0, M, gl.SliceLayout(1, LAYOUT))[:, None]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [512 // D, D // 16], [4, 1], [1, 0])
+    rows = GROUP * M + gl.arange(0, M, gl.SliceLayout(1, LAYOUT))[:, None]
+    integers = gl.load(Tile + rows * D + gl.arange(0, D, gl.SliceLayout(0, LAYOUT))[None, :])
     Pointers, present = _token_pointers(tokens, V, v_row, GROUP, D)
-    loaded = gl.load(Pointers, present, other=0.0)
-    for part in gl.static_range(D // 64):
-        channels = part * 64 + gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
-        integers = gl.load(Tile + places * D + channels)
-        wide_keys.index(part).slice(GROUP * M, M).store(integers.to(value.dtype))
-    WHOLE: gl.constexpr = gl.BlockedLayout([1, 16], [512 // D, D // 16], [4, 1], [1, 0])
-    rows = GROUP * M + gl.arange(0, M, gl.SliceLayout(1, WHOLE))[:, None]
-    key.store(gl.load(Tile + rows * D + gl.arange(0, D, gl.SliceLayout(0, WHOLE))[None, :]))
-    value.store(loaded)
+    value.store(gl.load(Pointers, present, other=0.0))
+    key.store(integers)
+    wide_keys.slice(GROUP * M, M).store(integers.to(value.dtype))
     fence_async_shared()
     sync_warps()
 
@@ -271,15 +267,15 @@ def bwd_kernel(
     # INT8 queries and the vectors are needed for half a turn only, so two slots are enough.
     vectors = gl.allocate_shared_memory(gl.float32, [2, 4 * M], Vectors.layout)
     ring = (_stack(2, QInt8), _stack(2 if X & 8 else 3, Q), _stack(2, G), vectors, barriers(2, 1))
-    wide_keys = gl.allocate_shared_memory(Q.dtype, [D // 64, N, 64], Q.layout)
+    wide_keys = gl.allocate_shared_memory(Q.dtype, [N, D], Q.layout)
     ds_tiles = gl.allocate_shared_memory(Q.dtype, [2, N, M], Q.layout)
     handover = (wide_keys, ds_tiles, barriers(2, 2), barriers(2, 1))
     buffers, Sources = (_stack(2, QInt8), _stack(2, Q)), (QInt8, Q, G, Vectors)
-    outbox = _stack(2 if X & 8 or D == 64 else 1, DQSums)
+    outbox = gl.allocate_shared_memory(gl.float32, [M, D], DQSums.layout)
     fence_async_shared()
     sync_warps()
     for turn in gl.static_range(2):
-        _load_turn(gl.to_tensor(turn), walk, Sources, ring)
+        _load_turn(gl.to_tensor(turn), walk, Sources, ring, CAUSAL)
 
     key_scale = gl.load(KScale + gl.program_id(0))
     if Order is not None:
@@ -292,10 +288,10 @@ def bwd_kernel(
     )  # fmt: skip
     gl.warp_specialize(
         [
-            (_sum_dq, (walk, Sources, ring, handover, DQSums, outbox, key_scale, X)),
+            (_sum_dq, (walk, Sources, ring, handover, DQSums, outbox, key_scale, CAUSAL, X)),
             (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 0, CAUSAL, X)),
             (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 1, CAUSAL, X)),
         ],
         [4, 4],
-        [216, 216],
+        [208 if X & 128 else 200, 208 if X & 128 else 200],
     )

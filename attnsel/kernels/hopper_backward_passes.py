@@ -19,7 +19,7 @@ from attnsel.kernels.quantise import aligned, wide_strides
 from attnsel.kernels.saved import Gradients, Saved, empty_gradients
 from attnsel.kernels.scheme import BACKWARD_TILE, LOG2_E
 
-X = 1
+X = 8
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def _prepare_queries(
     QBlocks: tl.tensor,
     GBlocks: tl.tensor,
     Vectors: tl.tensor,  # [B * H * blocks, 4, TILE]: the query's step, minus lse, and delta
-    DQSums: tl.tensor,  # [B * H * blocks, D / 64, TILE, 64], zeroed
+    DQSums: tl.tensor,
     Lse: tl.tensor,
     Q: tl.tensor,
     Out: tl.tensor,
@@ -91,11 +91,10 @@ def _finish_dq(
     D: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, rows = _locate(heads, length)
-    DQSums += tl.program_id(0).to(tl.int64) * (TILE * D) + tl.arange(0, TILE)[:, None] * 64
+    DQSums += tl.program_id(0).to(tl.int64) * (TILE * D) + tl.arange(0, TILE)[:, None] * D
     sums = ()
     for first in tl.static_range(0, D, CHANNELS):
-        Part = DQSums + first // 64 * (TILE * 64) + first % 64
-        sums += (tl.load(Part + tl.arange(0, CHANNELS)[None, :]),)  # type: ignore[assignment]
+        sums += (tl.load(DQSums + first + tl.arange(0, CHANNELS)[None, :]),)  # type: ignore[assignment]
     DQ += (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
     store_unrotated(DQ, rows < length, sums, scale, HEAD_DIM)
 
@@ -109,7 +108,7 @@ def backward(saved: Saved, gradient: torch.Tensor, causal: bool, scale: float) -
 
     shape = (grid[0] * BACKWARD_TILE, dim)
     matrices = [query.new_empty(shape, dtype=each) for each in (torch.int8, *[query.dtype] * 2)]
-    vectors, sums = (query.new_empty(each, dtype=torch.float32) for each in (4 * shape[0], (shape[0] * dim // 64, 64)))
+    vectors, sums = (query.new_empty(each, dtype=torch.float32) for each in (4 * shape[0], shape))
     strides = (*wide_strides(query), *wide_strides(output), *wide_strides(gradient))
     sources = (saved.lse, query, output, gradient, heads, length, *strides)
     launch(_prepare_queries, grid, types, (*matrices, vectors, sums, *sources), (head_dim, dim))

@@ -83,7 +83,7 @@ def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
     """With every tile run; and with tokens of two kinds, which summaries stand in for well."""
     (query, key, value), keep, scale, _ = variants.seeded_call(kernel_key)
     kinds, errors = torch.arange(key.shape[2], device="cpu") % 2, []
-    alike = (query, key[:, :, kinds] / 4, value[:, :, kinds] + value)
+    alike = (key, key[:, :, kinds] / 4, value[:, :, kinds] + value)
     for tensors, density in (((query, key, value), 1), (alike, 0.1)):
         expected = F.scaled_dot_product_attention(*(x.double() for x in tensors), keep)  # type: ignore[arg-type]
         moved = (None if x is None else x.to(kernel_key.device) for x in (*tensors, keep))

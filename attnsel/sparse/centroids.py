@@ -86,7 +86,7 @@ def _tree_places(centroids: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     C: tl.constexpr = centroids.shape[0]
     gram = tl.dot(centroids, tl.trans(centroids)) / (tl.max(half_squares(centroids), 0) + 1e-30)
     places = tl.arange(0, C)
-    for level in range(LEVELS):
+    for level in range(LEVELS - 1):  # the order within a pair hardly matters
         size = C >> level
         groups = places // size
         together = groups[:, None] == groups[None, :]

@@ -32,7 +32,7 @@ def _nearness(x: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
 def _centroids(sample: torch.Tensor, count: int) -> torch.Tensor:
     members = F.one_hot(_nearness(sample, sample[:count]).argmax(1), count).T.float()
     centroids = members @ sample / members.sum(1, keepdim=True).clamp_min(1)
-    for level in range(count.bit_length() - 1):
+    for level in range(count.bit_length() - 2):
         groups = centroids.reshape(1 << level, -1, sample.shape[1])
         centred = groups - groups.mean(1, keepdim=True)
         along = centred @ centred[:, :1].mT

@@ -13,6 +13,7 @@ from attnsel.sparse.tokens import kept_count, load_rows, load_sorted, operand, s
 
 SAMPLE_ROWS = tl.constexpr(scheme.SAMPLE_ROWS)
 _STEP = tl.constexpr(64)  # parts at a time
+from attnsel.sparse.scheme import T
 _SPANS = 16  # programs that share a head's keys
 
 
@@ -91,20 +92,20 @@ def _in_parts(
     tokens: Sorted, log2_scale: float, samples: range, tile_keys: int | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """With `tile_keys`, the rows that choose, by tile. Without, the rows that check, by span."""
-    query, key, value, query_order, key_order, counts, _ = tokens
-    dim, size, empty = tokens.dims[1], tile_keys or 64, query.new_empty
+    query, key, value, query_order, key_order, counts, *_ = tokens
+    dim, size, empty = tokens.dims[1], tile_keys or T["cn"], query.new_empty
     tiles = triton.cdiv(key.shape[2], size)
     sizes = (len(query_order), len(samples), tiles if tile_keys else _SPANS)
     outputs = empty((*sizes, dim), dtype=torch.bfloat16 if tile_keys else torch.float32)
     masses = empty(sizes, dtype=torch.float32)
     summaries = torch.empty_like(masses) if tile_keys else None
-    rows = 64 if dim == 256 else 128
+    rows = 64 if dim == 256 else 128 if tile_keys else T["cr"]
     _attend_in_parts[len(samples) // rows, _SPANS, sizes[0]](
         outputs, masses, summaries, strided(query), strided(key), strided(value),
         query_order, key_order, counts, log2_scale, query.shape[2], key.shape[2],
         samples.start, sizes[2], triton.cdiv(tiles, _SPANS), 1 if tile_keys else 3,
         rows, size, *tokens.dims,
-        num_warps=8, num_stages=2 if size * dim <= 64 * 128 else 1,
+        num_warps=8 if tile_keys else T["cw"], num_stages=T["ps" if tile_keys else "cs"],
     )  # fmt: skip
     return outputs, masses, summaries
 

@@ -24,6 +24,7 @@ from attnsel.sparse.tokens import (
     threshold,
 )
 
+from attnsel.sparse.scheme import T
 ALWAYS = tl.constexpr(scheme.ALWAYS)
 VOTERS = tl.constexpr(scheme.VOTERS)
 DENSITIES = tl.constexpr(scheme.DENSITIES)
@@ -39,11 +40,33 @@ class Ranking(NamedTuple):
     thresholds: torch.Tensor  # [B * H, densities]: at each density, the worth above which tiles run
 
 
+@triton.jit
+def _tile_moments(
+    X: tl.tuple,
+    Order: tl.tensor,
+    batch_head: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tuple:
+    """Each channel's mean and variance."""
+    ROWS: tl.constexpr = 4096 // D
+    sums, squares = tl.zeros([D], tl.float32), tl.zeros([D], tl.float32)
+    for start in range(0, N, ROWS):
+        places = first + start + tl.arange(0, ROWS)
+        x = load_sorted(X, Order, batch_head, places, count, HEAD_DIM, D).to(tl.float32)
+        sums, squares = sums + tl.sum(x, 0), squares + tl.sum(x * x, 0)
+    mean = sums / N
+    return mean, tl.maximum(squares / N - mean * mean, 0.0)
+
+
 @triton.jit(do_not_specialize=["key_length", "tiles"])
 def _summarise(
     KeyMeans: tl.tensor,
     ValueMeans: tl.tensor,
-    Spreads: tl.tensor,  # [B * H, tiles]: log2 of the logits' variance times the values'
+    Spreads: tl.tensor,  # [B * H, tiles, 2]: log2 of the logits' variance, and of the values'
     K: tl.tuple,
     V: tl.tuple,
     KeyOrder: tl.tensor,
@@ -55,20 +78,18 @@ def _summarise(
     HEAD_DIM: tl.constexpr,
     D: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    batch_head, places = index // tiles, tl.program_id(0) % tiles * N + tl.arange(0, N)
+    index, is_value = (tl.program_id(0) // 2).to(tl.int64), tl.program_id(0) % 2 == 1
+    batch_head, first = index // tiles, tl.program_id(0) // 2 % tiles * N
     count, channels = kept_count(K, Counts, batch_head, key_length), tl.arange(0, D)
     KeyOrder += batch_head * key_length
-    spread = 0.0
-    for side in tl.static_range(2):
-        x = load_sorted(V if side else K, KeyOrder, batch_head, places, count, HEAD_DIM, D)
-        mean = tl.sum(x.to(tl.float32), 0) / N
-        Means = (ValueMeans if side else KeyMeans) + index * HEAD_DIM
-        tl.store(Means + channels, to_half(mean, x.dtype), channels < HEAD_DIM)
-        deviations = x.to(tl.float32) - mean[None, :]
-        weights = 1.0 if side else moments(Moments, 2 * batch_head, D, D)[1][None, :]
-        spread += tl.log2(tl.sum(deviations * deviations * weights) / N + 1e-30)
-    tl.store(Spreads + index, spread)
+    if is_value:
+        mean, variance = _tile_moments(V, KeyOrder, batch_head, first, count, N, HEAD_DIM, D)
+    else:
+        mean, variance = _tile_moments(K, KeyOrder, batch_head, first, count, N, HEAD_DIM, D)
+        variance *= moments(Moments, 2 * batch_head, D, D)[1]
+    Means = (ValueMeans if is_value else KeyMeans) + index * HEAD_DIM
+    tl.store(Means + channels, to_half(mean, Means.dtype.element_ty), channels < HEAD_DIM)
+    tl.store(Spreads + tl.program_id(0), tl.log2(tl.sum(variance, 0) + 1e-30))
 
 
 @triton.jit
@@ -129,7 +150,8 @@ def _rank(
         logits -= lse[:, None]
         best = tl.max(logits, 0)
         worth = best + tl.log2(tl.sum(tl.exp2(logits - best[None, :]), 0))
-        worth += tl.load(Spreads + batch_head * tiles + tile, tile < whole)
+        for side in tl.static_range(2):
+            worth += tl.load(Spreads + (batch_head * tiles + tile) * 2 + side, tile < whole)
         worth = tl.where(worth > -8000, tl.minimum(worth, 8000), -8000) * 2**16
         is_outlier = (block < dense_blocks) | (tile < dense_tiles)
         worth = tl.where(is_outlier, ALWAYS, worth.to(tl.int32) + 2**29)
@@ -160,20 +182,20 @@ def _find_thresholds(
 
 def rank(tokens: Sorted, log2_scale: float, shape: Shape, density: float | None) -> Ranking:
     """With thresholds for `density`, or else for each of the densities that a head may try."""
-    query, key, value, query_order, key_order, counts, _ = tokens
+    query, key, value, query_order, key_order, counts, *_ = tokens
     (batch, heads, query_length, head_dim), key_length = query.shape, key.shape[2]
     blocks, tiles = -(-query_length // shape.block_rows), -(-key_length // shape.tile_keys)
     key_means, value_means = (query.new_empty(batch, heads, tiles, head_dim) for _ in range(2))
-    spreads = query.new_empty(batch * heads, tiles, dtype=torch.float32)
-    _summarise[batch * heads * tiles,](
+    spreads = query.new_empty(batch * heads, tiles, 2, dtype=torch.float32)
+    _summarise[spreads.numel(),](
         key_means, value_means, spreads, strided(key), strided(value), key_order, counts,
-        tokens.moments, key_length, tiles, shape.tile_keys, *tokens.dims, num_warps=8,
+        tokens.moments, key_length, tiles, shape.tile_keys, *tokens.dims, num_warps=T["sw"],
     )  # fmt: skip
     worth = query.new_empty(batch * heads, blocks, tiles, dtype=torch.int32)
     _rank[batch * heads * blocks,](
         worth, strided(query), strided(key_means), spreads, query_order, counts, log2_scale,
         query_length, key_length, tiles, shape.dense_blocks, shape.dense_tiles,
-        shape.block_rows, shape.tile_keys, *tokens.dims, num_warps=2, num_stages=1,
+        shape.block_rows, shape.tile_keys, *tokens.dims, num_warps=T["rw"], num_stages=T["rs"],
     )  # fmt: skip
     thresholds = worth.new_empty(batch * heads, 1 if density else scheme.DENSITIES)
     _find_thresholds[tuple(thresholds.shape)](
