@@ -21,7 +21,9 @@ def measure(tensors: list[torch.Tensor], options: attnsel.Sparse) -> list[float]
     query, key, value = tensors
     head_dim = query.shape[3]
     variant = call.choices(variants.gpu_of(query.device), head_dim, call.is_precise(options))[0]
-    output, density, estimate = call.attend(variant, query, key, value, None, head_dim**-0.5, options)
+    output, density, estimate = call.attend(
+        variant, query, key, value, None, head_dim**-0.5, options
+    )
     exact = F.scaled_dot_product_attention(query.half(), key.half(), value.half())
     heads = map(relative_error, output[0], exact[0])
     return [float(density), float(estimate), relative_error(output, exact), max(heads)]

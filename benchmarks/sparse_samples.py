@@ -27,7 +27,9 @@ class Rotary(nn.Module):
         sizes = (FRAMES, SIDE // drift.PATCH, SIDE // drift.PATCH)
         grid = torch.cartesian_prod(*map(torch.arange, sizes))
         axes = zip(grid.T, (8, 12, 12), strict=True)
-        angles = torch.cat([axis[:, None] * torch.logspace(0, -2, pairs) for axis, pairs in axes], 1)
+        angles = torch.cat(
+            [axis[:, None] * torch.logspace(0, -2, pairs) for axis, pairs in axes], 1
+        )
         self.turns = torch.polar(torch.ones_like(angles), angles).cuda()
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -41,12 +43,17 @@ def clip(photos: list[torch.Tensor]) -> torch.Tensor:
     photo = photos[int(torch.randint(len(photos), ()))]
     down, right = torch.randint(-2, 3, (2,)).tolist()
     top, left = (int(torch.randint(14, length - SIDE - 14, ())) for length in photo.shape[1:])
-    frames = [photo[:, top + down * i :, left + right * i :][:, :SIDE, :SIDE] for i in range(FRAMES)]
+    frames = [
+        photo[:, top + down * i :, left + right * i :][:, :SIDE, :SIDE] for i in range(FRAMES)
+    ]
     return F.pixel_unshuffle(torch.stack(frames), drift.PATCH).permute(0, 2, 3, 1).flatten(0, 2)
 
 
 def trained(attention: Rotary, steps: int) -> drift.Transformer:
-    model, photos = drift.Transformer().cuda(), [x.cuda() for x in drift.photographs(drift.TRAINING)]
+    model, photos = (
+        drift.Transformer().cuda(),
+        [x.cuda() for x in drift.photographs(drift.TRAINING)],
+    )
     model.positions = nn.Parameter(torch.zeros(drift.WIDTH, device="cuda"))
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99))
     for step in range(1, steps + 1):
@@ -54,7 +61,7 @@ def trained(attention: Rotary, steps: int) -> drift.Transformer:
         clean, time = torch.stack([clip(photos), clip(photos)]), torch.rand(2, 1, 1, device="cuda")
         noise = torch.randn_like(clean)
         loss = F.mse_loss(model(clean.lerp(noise, time), time, attention), noise - clean)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()

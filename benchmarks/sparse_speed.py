@@ -31,7 +31,9 @@ def ours(**options: float) -> peers.Attention:
 
 def kitchen(**options: float) -> peers.Attention:
     def attend(*tensors: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = comfy_kitchen.sol_attn(*(x.transpose(1, 2) for x in tensors), **options)
+        output: torch.Tensor = comfy_kitchen.sol_attn(
+            *(x.transpose(1, 2) for x in tensors), **options
+        )
         return output.transpose(1, 2)
 
     return attend

@@ -24,7 +24,9 @@ def measure(name: str, backends: list[str], density: float) -> list[list[object]
     model, inputs = models.build(models.MODELS[name])
     device, copies = model.device, {each: models.twin(model) for each in (PLAIN, *backends)}
     for backend in backends:
-        attnsel.set_backend(copies[backend], attnsel.Sparse(density=density) if backend == "sparse" else backend)
+        attnsel.set_backend(
+            copies[backend], attnsel.Sparse(density=density) if backend == "sparse" else backend
+        )
 
     def step(backend: str) -> torch.Tensor:
         output: torch.Tensor = copies[backend](**inputs, return_dict=False)[0]

@@ -9,7 +9,7 @@ from cross_compile import compile_for, compiled_by
 
 from attnsel import Sparse
 from attnsel.kernels import variants
-from attnsel.sparse import call
+from attnsel.sparse import call, order
 
 gpu = variants.GpuInfo(sys.argv[1], divmod(int(sys.argv[2]), 10), 128)
 results = []
@@ -31,6 +31,7 @@ for dim, dtype, causal, masked in [
         compiled = compile_for(gpu, variant, dim, dtype, causal, masked, backward=True)
         shared = max(kernel.metadata.shared for kernel in compiled)
         results.append({"variant": compiled[-1].name, "values": "float16", "shared": shared})
+order.gpu_of = lambda device: gpu
 for dim in (128, 256)[: 1 + (gpu.capability == (8, 6))]:
     variant, tensor = call.choices(gpu, dim, False)[0], torch.zeros(1, 2, 1600, dim).bfloat16()
     arguments = (variant, tensor, tensor, tensor, None, 1.0, Sparse())

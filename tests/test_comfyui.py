@@ -126,7 +126,10 @@ def test_layouts_masks_scale_and_grouped_heads(skip_reshape, kv_heads, skip_outp
 @pytest.mark.parametrize(
     "forbids", [{"low_precision_attention": False}, {"attn_precision": torch.float32}], ids=str
 )
-@pytest.mark.parametrize(("names", "exact"), [("lossy", "efficient" if DEVICE == "cuda" else "sdpa"), ("lossy,fp32", "fp32")])
+@pytest.mark.parametrize(
+    ("names", "exact"),
+    [("lossy", "efficient" if DEVICE == "cuda" else "sdpa"), ("lossy,fp32", "fp32")],
+)
 def test_a_call_may_forbid_lossy_backends(names, exact, forbids, passed, compiled, call):
     patcher = with_backend(names)
     model = torch.compile(patcher.diffusion_model, backend="aot_eager", fullgraph=True)

@@ -23,7 +23,9 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     forward = int8.BACKEND.load(platform, spec)
     from attnsel.kernels import training
 
-    passes, failures = training.verified_passes(int8.kernel_key(spec, "float16"), spec.deterministic)
+    passes, failures = training.verified_passes(
+        int8.kernel_key(spec, "float16"), spec.deterministic
+    )
     if passes is None:
         raise RuntimeError("; ".join(failures))
 

@@ -3,141 +3,53 @@
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from attnsel.kernels import hopper_schedule
 from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.hopper_items import GROUPS, ROWS, Sizes, keys_of, locate, row_pointers
 from attnsel.kernels.hopper_query import QUERY_LAYOUT, quantise_query, shared_rotation
 from attnsel.kernels.hopper_ring import barriers, descriptor, next_stage, sync_warps, tma_load
-from attnsel.kernels.hopper_softmax import LOG2_PEAK, follow_tile, fp16_weights, integer_weights
+from attnsel.kernels.hopper_softmax import LOG2_PEAK
+from attnsel.kernels.hopper_tile import LOGITS_LAYOUT, ROW_LAYOUT, N, attend_tile, skip_tile
 from attnsel.kernels.quantise import Operands, wide_strides
 from attnsel.kernels.rotation import QUERY_NORM_LIMIT
 from attnsel.kernels.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
 
-Y = PERSIST = 0
-N = gl.constexpr(128)
-LOGITS_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 WARP_LAYOUT = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))
-ROW_LAYOUT = gl.constexpr(gl.SliceLayout(1, LOGITS_LAYOUT.value))
 
 
 @gluon.jit
 def _load_tiles(
-    K: gl.base_value,
-    KScale: gl.tensor,
-    V: gl.base_value,
+    Sources: gl.tuple,
     ring: gl.tuple,
     sizes: Sizes,
     Counts: gl.tensor,
     Lists: gl.tensor,
     CAUSAL: gl.constexpr,
-    Y: gl.constexpr,
 ) -> None:
-    keys, key_scales, values, filled, freed = ring
-    tiles, items = sizes.tiles, sizes.items
+    K, KScale, V = Sources
+    keys, key_scales, values, filled, freed, _ = ring
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        batch_head, _, end_row = locate(item, sizes, Lists, CAUSAL)
+    for item in range(gl.program_id(0), sizes.items, gl.num_programs(0)):
+        batch_head, _first_row, end_row = locate(item, sizes, Lists, CAUSAL)
         kv_batch_head, count = keys_of(batch_head, sizes, Counts)
         needed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
         if Lists is not None:
-            List = list_of(Lists, item, tiles)
+            List = list_of(Lists, item, sizes.tiles)
             needed = gl.load(List + 2)
         for index in range(needed):
-            tile = kv_batch_head * tiles + (index if Lists is None else gl.load(List + HEADER + index))
+            tile = index if Lists is None else gl.load(List + HEADER + index)
+            tile += kv_batch_head * sizes.tiles
             arrival, key_scale = filled.index(stage), gl.load(KScale + tile)
             mbarrier.wait(freed.index(stage), phase)
-            # A copy for each row, since the other warps have no registers to spare for its address.
-            if (Y & 2) == 0:
+            if Lists is not None or V.dtype == gl.float16:
                 key_scales.index(stage).store(gl.full([ROWS], key_scale, gl.float32, WARP_LAYOUT))
                 sync_warps()
             mbarrier.expect(arrival, K.block_type.nbytes + V.block_type.nbytes)
             tma_load(K, [tile * N, 0], arrival, keys.index(stage))
             tma_load(V, [tile * values.shape[1], 0], arrival, values.index(stage))
             stage, phase = next_stage(stage, phase, keys.shape[0])
-
-
-@gluon.jit
-def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a
-
-
-@gluon.jit
-def _attend_tile(
-    state: gl.tuple,
-    query: gl.tuple,
-    KeyScale: gl.tensor,
-    seen: gl.tensor,
-    log2_weight: gl.tensor,
-    ring: gl.tuple,
-    ones: gl.shared_memory_descriptor,
-    order, GROUP: gl.constexpr, Y: gl.constexpr,
-) -> gl.tuple:
-    """Add one tile of keys to the running sums, which are relative to `row_max`."""
-    acc, row_sum, row_max, stage, phase = state
-    keys, key_scales, values, filled, freed = ring
-    FP8: gl.constexpr = values.dtype != gl.float16
-    LAYOUT: gl.constexpr = acc.type.layout
-    SUM_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32 if FP8 else 16])
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 4 if FP8 else 2)
-
-    if Y & 2:
-        key_scale = gl.load(KeyScale)
-    mbarrier.wait(filled.index(stage), phase)
-    neg_logits = gl.zeros([ROWS, N], gl.int32, LOGITS_LAYOUT)
-    key = keys.index(stage).permute([1, 0])
-    neg_logits = warpgroup_mma(query[0], key, neg_logits, use_acc=False, is_async=True)
-    if (Y & 2) == 0:
-        key_scale = key_scales.index(stage).load(ROW_LAYOUT)
-    neg_logits = warpgroup_mma_wait(0, (neg_logits,))
-    scale = query[1] * key_scale
-    if log2_weight is not None:
-        row_max -= log2_weight
-    if FP8:
-        weights, tile_max = integer_weights(neg_logits, seen, scale, OPERAND)
-        value = values.index(stage).permute([1, 0])
-    else:
-        weights, acc, row_max, rescale, tile_sum = fp16_weights(
-            neg_logits, seen, scale, row_max, acc, OPERAND
-        )
-    if Y & 16:
-        mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
-    if FP8:
-        # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
-        product = warpgroup_mma(weights, value, gl.zeros_like(acc), use_acc=False, is_async=True)
-    else:
-        product = warpgroup_mma(weights, values.index(stage), acc, is_async=True)
-    if Y & 16:
-        mbarrier.arrive(order.index((GROUP + 1) % 3))
-    if Y & 1:
-        row_sum = gl.fma(row_sum, rescale, tile_sum)
-        product = warpgroup_mma_wait(0, (product,))
-    else:
-        # A product with ones sums the weights as they were rounded, and costs no instructions.
-        weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUM_LAYOUT, 4 if FP8 else 2))
-        sums = gl.zeros([ROWS, 8], gl.float32, SUM_LAYOUT)
-        sums = warpgroup_mma(weights, ones.permute([1, 0]), sums, use_acc=False, is_async=True)
-        if FP8:
-            row_max, rescale = follow_tile(row_max, row_sum, tile_max)
-        product, sums = warpgroup_mma_wait(0, (product, sums))
-    mbarrier.arrive(freed.index(stage))
-
-    if FP8:
-        factors = gl.convert_layout(rescale, gl.SliceLayout(1, LAYOUT))[:, None]
-        product = gl.fma(acc, factors, product)
-    if (Y & 1) == 0:
-        tile_sum = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
-        row_sum = gl.fma(row_sum, rescale, gl.convert_layout(tile_sum, ROW_LAYOUT))
-    if log2_weight is not None:
-        row_max += log2_weight
-    stage, phase = next_stage(stage, phase, keys.shape[0])
-    return product, row_sum, row_max, stage, phase
 
 
 @gluon.jit
@@ -169,13 +81,12 @@ def _attend_rows(
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
-    Y: gl.constexpr,
 ) -> None:
     """One warpgroup's 64 rows of each item."""
     tensors, buffers, ring, sizes = shared
     Query, log2_scale, KScale, VAffine, Output = tensors
-    queries, rotation, ones, order = buffers
-    keys, _, values, filled, freed = ring
+    queries, rotation, ones = buffers
+    keys, values = ring[0], ring[2]
     D: gl.constexpr = keys.shape[2]
     DEPTH: gl.constexpr = 16 if values.dtype == gl.float16 else 32
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, DEPTH])
@@ -187,7 +98,7 @@ def _attend_rows(
     for item in range(first, sizes.items, gl.num_programs(0)):
         narrow, query_scale = quantise_query(loaded, rotation, log2_scale, NORM_LIMIT)
         query_scale = gl.convert_layout(query_scale, ROW_LAYOUT, assert_trivial=True)
-        query = (queries.index(GROUP), query_scale)
+        own = (queries.index(GROUP), query_scale, ones)
         queries.index(GROUP).store(narrow)
         fence_async_shared()
         batch_head, first_row, end_row = locate(item, sizes, Lists, CAUSAL)
@@ -207,29 +118,25 @@ def _attend_rows(
         zeros = gl.zeros([ROWS], gl.float32, ROW_LAYOUT)
         state = (gl.zeros([ROWS, D], gl.float32, LAYOUT), zeros, zeros - float("inf"), stage, phase)
         for index in range(whole):
-            tile = index if Lists is None else gl.load(List + HEADER + index)
-            state = _attend_tile(state, query, scales + tile, None, None, ring, ones, order, GROUP, Y)
+            if Lists is None and values.dtype != gl.float16:
+                state = attend_tile(state, own, ring, scales + index, None, None, GROUP)
+            else:  # no registers are left for the scale's address
+                state = attend_tile(state, own, ring, None, None, None, GROUP)
         for index in range(whole, needed):
             places = gl.arange(0, N, gl.SliceLayout(0, LOGITS_LAYOUT))[None, :]
             rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)[:, None]
             if Lists is None:
                 visible = gl.minimum(rows + 1, count) if CAUSAL else rows * 0 + count
                 seen = places < visible - index * N
-                state = _attend_tile(state, query, scales + index, seen, None, ring, ones, order, GROUP, Y)
+                state = attend_tile(state, own, ring, scales + index, seen, None, GROUP)
             else:
-                tile = gl.load(List + HEADER + index)
                 Masks = masks_of(Seen, item, sizes.tiles, sizes.key_length, N)
                 seen = gl.load(Masks + (index - whole) * N + places) != rows * 0
-                weight = log2_weight(tile, sizes.key_length, N)
-                state = _attend_tile(state, query, scales + tile, seen, weight, ring, ones, order, GROUP, Y)
+                weight = log2_weight(gl.load(List + HEADER + index), sizes.key_length, N)
+                state = attend_tile(state, own, ring, None, seen, weight, GROUP)
         acc, row_sum, row_max, stage, phase = state
-        for _tile in range(needed, streamed):  # tiles that only the other warpgroups need
-            mbarrier.wait(filled.index(stage), phase)
-            mbarrier.arrive(freed.index(stage))
-            if Y & 16:
-                mbarrier.wait(order.index(GROUP), ((stage + phase * keys.shape[0]) & 1) ^ (1 if GROUP == 0 else 0))
-                mbarrier.arrive(order.index((GROUP + 1) % 3))
-            stage, phase = next_stage(stage, phase, keys.shape[0])
+        for _tile in range(needed, streamed):
+            stage, phase = skip_tile(ring, stage, phase, GROUP)
 
         if Lse is not None:
             lse_rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)
@@ -290,37 +197,37 @@ def _fwd_kernel(
     HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
     STAGES: gl.constexpr,
-    Y: gl.constexpr,
 ) -> None:
     D: gl.constexpr = K.block_type.shape[1]
     queries = gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, D], K.layout)
     keys = gl.allocate_shared_memory(gl.int8, [STAGES, N, D], K.layout)
-    key_scales = gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    key_scales = gl.allocate_shared_memory(
+        gl.float32, [STAGES, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
     value_shape: gl.constexpr = V.block_type.shape
     values = gl.allocate_shared_memory(V.dtype, [STAGES, value_shape[0], value_shape[1]], V.layout)
     filled, freed = barriers(STAGES, 1), barriers(STAGES, GROUPS)
-    SPREAD: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0])
-    if V.dtype == gl.float16:
-        one = gl.full([8, N], 1.0, gl.float16, SPREAD)
-    else:  # Triton 3.6 miscompiles an FP8 constant that is made from a float
-        one = gl.full([8, N], 0x38, gl.int8, SPREAD).to(V.dtype, bitcast=True)
+    # Ones in e4m3. Triton 3.6 miscompiles an FP8 constant that is made from a float.
+    one = gl.full([8, N], 0x38, gl.int8, gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))
     ones = gl.allocate_shared_memory(
-        V.dtype, [8, N], gl.NVMMASharedLayout(128, V.dtype.primitive_bitwidth), one
+        gl.float8e4nv, [8, N], gl.NVMMASharedLayout(128, 8), one.to(gl.float8e4nv, bitcast=True)
     )
-    buffers = (queries, shared_rotation(Q.dtype.element_ty), ones, barriers(4, 1))
+    buffers = (queries, shared_rotation(Q.dtype.element_ty), ones)
+    ring = (keys, key_scales, values, filled, freed, barriers(GROUPS, 1))
     fence_async_shared()
 
     Query, Output = (Q, q_batch, q_head, q_row), (Out, o_batch, o_head, o_row)
     tensors = (Query, log2_scale, KScale, VAffine, Output)
-    ring = (keys, key_scales, values, filled, freed)
-    sizes = Sizes(heads, kv_heads, query_length, key_length, tiles, items, wide_heads, narrow_groups)
+    sizes = Sizes(
+        heads, kv_heads, query_length, key_length, tiles, items, wide_heads, narrow_groups
+    )
     shared = (tensors, buffers, ring, sizes)
     gl.warp_specialize(
         [
-            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 0, HEAD_DIM, CAUSAL, Y)),
-            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 1, HEAD_DIM, CAUSAL, Y)),
-            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 2, HEAD_DIM, CAUSAL, Y)),
-            (_load_tiles, (K, KScale, V, ring, sizes, Counts, Lists, CAUSAL, Y)),
+            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 0, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 1, HEAD_DIM, CAUSAL)),
+            (_attend_rows, (shared, Counts, Lse, Lists, Seen, QueryOrder, 2, HEAD_DIM, CAUSAL)),
+            (_load_tiles, ((K, KScale, V), ring, sizes, Counts, Lists, CAUSAL)),
         ],
         [4, 4, 1],
         [160, 160, 32],
@@ -328,7 +235,12 @@ def _fwd_kernel(
 
 
 def attend(
-    sm_count: int, operands: Operands, output: torch.Tensor, lse: torch.Tensor | None, causal: bool, lists: TileLists | None
+    sm_count: int,
+    operands: Operands,
+    output: torch.Tensor,
+    lse: torch.Tensor | None,
+    causal: bool,
+    lists: TileLists | None,
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
     query, log2_scale, key, key_scale, value, *others, _, types, _, _ = operands
@@ -338,8 +250,6 @@ def attend(
     if lists is not None:  # their lengths vary, so the GPU deals them out
         programs = len(lists.lists)
         plan = hopper_schedule.Schedule(programs, batch * heads, GROUPS.value)
-        if PERSIST:
-            programs = min(plan.items, sm_count)
     value_rows = N.value * dim // value.shape[1]
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
     launch(
@@ -349,7 +259,7 @@ def attend(
         (query, log2_scale, descriptor(key, N.value), key_scale, descriptor(value, value_rows),
          *others, output, lse, *(lists or [None] * 3), heads, query_length, *plan,
          *wide_strides(query), *wide_strides(output)),
-        (head_dim, causal, stages, Y),
+        (head_dim, causal, stages),
         fuse=False,  # a tile's best score must round the same way at each use
         num_warps=4,
         maxnreg=128,

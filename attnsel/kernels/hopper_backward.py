@@ -2,7 +2,10 @@
 
 A block holds one tile of keys and walks over the queries, in turns. Two warpgroups sum dK and dV
 for 64 keys each. A third loads the queries, and adds each turn's dS.K to dQ in global memory.
+Shared memory's bandwidth and the card's power limit its speed, before the tensor cores do.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -25,35 +28,45 @@ SQUARE_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 
 COLUMN_LAYOUT = gl.constexpr(gl.SliceLayout(0, SQUARE_LAYOUT.value))
 
 
+class _Walk(NamedTuple):
+    """Over the blocks of queries of all the heads in a group."""
+
+    first: gl.tensor
+    group: gl.tensor
+    blocks: gl.tensor  # of one head
+    turns: gl.tensor
+    offset: gl.tensor  # so that neighbouring tiles do not add to the same rows of dQ at once
+
+
 @gluon.jit
-def _first_row(turn: gl.tensor, walk: gl.tuple, CAUSAL: gl.constexpr) -> gl.tensor:
-    """Of a turn's block of queries. The causal blocks that need a mask come first."""
-    first, group, blocks, turns, shift = walk
-    turn += shift
-    turn = gl.where(turn >= turns, turn - turns, turn)
-    return (first + (turn % group * blocks + turn // group if CAUSAL else turn)) * M
+def _block_of(turn: gl.tensor, walk: _Walk, CAUSAL: gl.constexpr) -> gl.tensor:
+    if CAUSAL:  # the blocks on the diagonal come first
+        return walk.first + turn % walk.group * walk.blocks + turn // walk.group
+    else:
+        turn += walk.offset
+        return walk.first + gl.where(turn < walk.turns, turn, turn - walk.turns)
 
 
 @gluon.jit
 def _load_turn(
-    turn: gl.tensor, walk: gl.tuple, Sources: gl.tuple, ring: gl.tuple, CAUSAL: gl.constexpr
+    turn: gl.tensor, walk: _Walk, Sources: gl.tuple, ring: gl.tuple, CAUSAL: gl.constexpr
 ) -> None:
     QInt8, Q, G, Vectors = Sources
     narrow_queries, queries, gradients, vectors, filled = ring
-    if turn < walk[3]:
-        first, slot = _first_row(turn, walk, CAUSAL), turn & 1
+    if turn < walk.turns:
+        row, slot = _block_of(turn, walk, CAUSAL) * M, turn & 1
         arrival = filled.index(slot)
         narrow_bytes: gl.constexpr = QInt8.block_type.nbytes + Vectors.block_type.nbytes
         mbarrier.expect(arrival, narrow_bytes + 2 * Q.block_type.nbytes)
-        tma_load(QInt8, [first, 0], arrival, narrow_queries.index(slot))
-        tma_load(Vectors, [4 * first], arrival, vectors.index(slot))
-        tma_load(G, [first, 0], arrival, gradients.index(slot))
-        tma_load(Q, [first, 0], arrival, queries.index(turn % queries.shape[0]))
+        tma_load(QInt8, [row, 0], arrival, narrow_queries.index(slot))
+        tma_load(Vectors, [4 * row], arrival, vectors.index(slot))
+        tma_load(G, [row, 0], arrival, gradients.index(slot))
+        tma_load(Q, [row, 0], arrival, queries.index(slot))
 
 
 @gluon.jit
 def _sum_dq(
-    walk: gl.tuple,
+    walk: _Walk,
     Sources: gl.tuple,
     ring: gl.tuple,
     handover: gl.tuple,
@@ -61,15 +74,13 @@ def _sum_dq(
     outbox: gl.shared_memory_descriptor,
     key_scale: gl.tensor,
     CAUSAL: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:
     wide_keys, ds_tiles, written, taken = handover
     D: gl.constexpr = wide_keys.shape[1]
-    for turn in range(walk[3]):
+    for turn in range(walk.turns):
         slot = turn & 1
-        mbarrier.wait(written.index(slot), turn >> 1 & 1)
-        if (X & 64) == 0:
-            _load_turn(turn + 2, walk, Sources, ring, CAUSAL)
+        mbarrier.wait(written.index(slot), turn >> 1 & 1)  # which also frees the ring's slot
+        _load_turn(turn + 2, walk, Sources, ring, CAUSAL)
         dq = gl.zeros([M, D], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 16]))
         ds = ds_tiles.index(slot).permute([1, 0])
         dq = warpgroup_mma(ds, wide_keys, dq, use_acc=False, is_async=True)
@@ -77,27 +88,27 @@ def _sum_dq(
         tma.store_wait(0)
         sync_warps()
         mbarrier.arrive(taken.index(slot))
-        outbox.store(dq)
+        # Each thread's fours lie beside its neighbours', so no banks conflict. `_finish_dq` sorts.
+        by_thread = dq.reshape([4, 2, 8, D // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5])
+        outbox.store(by_thread.reshape(outbox.shape))
         fence_async_shared()
         sync_warps()
-        if (X & 4) == 0 or key_scale == 123.0:
-            tma_add(DQSums, [_first_row(turn, walk, CAUSAL), 0], outbox)
+        tma_add(DQSums, [_block_of(turn, walk, CAUSAL) * outbox.shape[0], 0], outbox)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _turn(
-    state: gl.tuple,
+def _take_turn(
+    sums: gl.tuple,
     turn: gl.tensor,
     own: gl.tuple,
     seen: gl.tensor,
     ring: gl.tuple,
     handover: gl.tuple,
     GROUP: gl.constexpr,
-    X: gl.constexpr,
 ) -> gl.tuple:
-    """Tiles are transposed, with a row for each key."""
-    dk, dv = state
+    """Tiles are transposed, with a row for each key. Registers hold one in float32 at a time."""
+    dk, dv = sums
     key, value, logit_scale = own
     narrow_queries, queries, gradients, vectors, filled = ring
     _, ds_tiles, written, taken = handover
@@ -117,39 +128,24 @@ def _turn(
         p = gl.where(seen, p, 0.0)
     p = p.to(value.dtype)
 
-    if X & 2:
-        dp = warpgroup_mma(key, narrow_queries.index(1 - slot).permute([1, 0]), gl.zeros([M, M], gl.int32, LOGITS_LAYOUT), use_acc=False, is_async=True)
-    else:
-        dp = gl.zeros([M, M], gl.float32, SQUARE_LAYOUT)
-        dp = warpgroup_mma(value, gradient.permute([1, 0]), dp, use_acc=False, is_async=True)
-    if X & 1:
-        dv = warpgroup_mma(gl.convert_layout(p, OPERAND), gradient, dv, is_async=True)
-    dp = warpgroup_mma_wait(X & 1, (dp,))
-    if X & 2:
-        dp = gl.convert_layout(dp, SQUARE_LAYOUT).to(gl.float32)
-    dp -= vector.slice(2 * M, M).load(COLUMN_LAYOUT)[None, :]
+    dp = gl.zeros([M, M], gl.float32, SQUARE_LAYOUT)
+    dp = warpgroup_mma(value, gradient.permute([1, 0]), dp, use_acc=False, is_async=True)
+    dp = warpgroup_mma_wait(0, (dp,)) - vector.slice(2 * M, M).load(COLUMN_LAYOUT)[None, :]
     if value.dtype == gl.bfloat16:
         ds = gl.inline_asm_elementwise(
             "mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [p, dp.to(p.dtype)], p.dtype, True, 2
         )
     else:  # dP by itself may be too large for float16
         ds = (p.to(gl.float32) * dp).to(p.dtype)
-    if (X & 1) == 0:
-        dv = warpgroup_mma(gl.convert_layout(p, OPERAND), gradient, dv, is_async=True)
-    query = queries.index(turn % queries.shape[0])
-    dk = warpgroup_mma(gl.convert_layout(ds, OPERAND), query, dk, is_async=True)
+    dv = warpgroup_mma(gl.convert_layout(p, OPERAND), gradient, dv, is_async=True)
+    dk = warpgroup_mma(gl.convert_layout(ds, OPERAND), queries.index(slot), dk, is_async=True)
 
     mbarrier.wait(taken.index(slot), phase ^ 1)
     ds_tiles.index(slot).slice(GROUP * M, M).store(ds)
-    if X & 8:
-        dk, dv = warpgroup_mma_wait(0, (dk, dv))
-    else:
-        dv = warpgroup_mma_wait(1, (dv,))
-    fence_async_shared()  # ptxas 12.8 crashes on a fence just before a wait
+    dk, dv = warpgroup_mma_wait(0, (dk, dv))
+    fence_async_shared()  # after the wait, or ptxas 12.8 crashes
     sync_warps()
     mbarrier.arrive(written.index(slot))
-    if (X & 8) == 0:
-        dk = warpgroup_mma_wait(0, (dk,))
     return dk, dv
 
 
@@ -169,7 +165,7 @@ def _token_pointers(
 
 @gluon.jit
 def _sum_dkv(
-    walk: gl.tuple,
+    walk: _Walk,
     tensors: gl.tuple,
     Order: gl.tensor,
     buffers: gl.tuple,
@@ -177,11 +173,9 @@ def _sum_dkv(
     handover: gl.tuple,
     GROUP: gl.constexpr,
     CAUSAL: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:
     Tile, V, v_row, DK, DV, d_row, logit_scale, scale, first_key, count, head_dim = tensors
     key, value, wide_keys = buffers[0].index(GROUP), buffers[1].index(GROUP), handover[0]
-    _, group, _, turns, _ = walk
     D: gl.constexpr = key.shape[1]
     tokens = (Order, first_key, count, head_dim)
 
@@ -195,32 +189,30 @@ def _sum_dkv(
     fence_async_shared()
     sync_warps()
 
-    if X & 32:
-        key = key.load(gl.DotOperandLayout(0, LOGITS_LAYOUT, 4))
     zeros = gl.zeros([M, D], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 16]))
-    state, own = (zeros, zeros), (key, value, logit_scale)
-    diagonal = gl.minimum(N // M * group, turns) if CAUSAL else 0
-    masked = gl.where(first_key + N > count, turns, diagonal)
+    sums, own = (zeros, zeros), (key, value, logit_scale)
+    diagonal = gl.minimum(N // M * walk.group, walk.turns) if CAUSAL else 0
+    masked = gl.where(first_key + N > count, walk.turns, diagonal)
     for turn in range(masked):
         keys = GROUP * M + gl.arange(0, M, gl.SliceLayout(1, SQUARE_LAYOUT))[:, None]
         seen = keys < count - first_key
         if CAUSAL:
-            seen &= keys - turn // group * M <= gl.arange(0, M, COLUMN_LAYOUT)[None, :]
-        state = _turn(state, turn, own, seen, ring, handover, GROUP, X)
-    for turn in range(masked, turns):
-        state = _turn(state, turn, own, None, ring, handover, GROUP, X)
+            seen &= keys - turn // walk.group * M <= gl.arange(0, M, COLUMN_LAYOUT)[None, :]
+        sums = _take_turn(sums, turn, own, seen, ring, handover, GROUP)
+    for turn in range(masked, walk.turns):
+        sums = _take_turn(sums, turn, own, None, ring, handover, GROUP)
 
     for which in gl.static_range(2):
         # By way of V's buffer, so that each thread stores 16 bytes at a time.
-        value.store((state[0] * scale if which == 0 else state[1]).to(value.dtype))
+        value.store((sums[0] * scale if which == 0 else sums[1]).to(value.dtype))
         Pointers, present = _token_pointers(tokens, DK if which == 0 else DV, d_row, GROUP, D)
         gl.store(Pointers, value.load(Pointers.type.layout), present)
 
 
 @gluon.jit
-def _stack(count: gl.constexpr, Source: gl.base_value) -> gl.shared_memory_descriptor:
+def _pair(Source: gl.base_value) -> gl.shared_memory_descriptor:
     shape: gl.constexpr = Source.block_type.shape
-    return gl.allocate_shared_memory(Source.dtype, [count, shape[0], shape[1]], Source.layout)
+    return gl.allocate_shared_memory(Source.dtype, [2, shape[0], shape[1]], Source.layout)
 
 
 @gluon.jit(
@@ -253,7 +245,6 @@ def bwd_kernel(
     d_batch: gl.int64, d_head: gl.int64, d_row: gl.int64,
     HEAD_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:  # fmt: skip
     D: gl.constexpr = Q.block_type.shape[1]
     batch_head, first_key = gl.program_id(0) // tiles, gl.program_id(0) % tiles * N
@@ -262,16 +253,17 @@ def bwd_kernel(
     if first_key >= count:
         return
     skipped = gl.minimum(first_key // M, blocks) if CAUSAL else 0
-    walk = (batch_head * group * blocks + skipped, group, blocks, (blocks - skipped) * group, gl.program_id(0) % 32 * (X >> 4 & 1))
+    turns = (blocks - skipped) * group
+    offset = gl.program_id(0) % 32 % (blocks * group)
+    walk = _Walk(batch_head * group * blocks + skipped, group, blocks, turns, offset)
 
-    # INT8 queries and the vectors are needed for half a turn only, so two slots are enough.
     vectors = gl.allocate_shared_memory(gl.float32, [2, 4 * M], Vectors.layout)
-    ring = (_stack(2, QInt8), _stack(2 if X & 8 else 3, Q), _stack(2, G), vectors, barriers(2, 1))
+    ring = (_pair(QInt8), _pair(Q), _pair(G), vectors, barriers(2, 1))
     wide_keys = gl.allocate_shared_memory(Q.dtype, [N, D], Q.layout)
     ds_tiles = gl.allocate_shared_memory(Q.dtype, [2, N, M], Q.layout)
     handover = (wide_keys, ds_tiles, barriers(2, 2), barriers(2, 1))
-    buffers, Sources = (_stack(2, QInt8), _stack(2, Q)), (QInt8, Q, G, Vectors)
-    outbox = gl.allocate_shared_memory(gl.float32, [M, D], DQSums.layout)
+    buffers, Sources = (_pair(QInt8), _pair(Q)), (QInt8, Q, G, Vectors)
+    outbox = gl.allocate_shared_memory(gl.float32, DQSums.block_type.shape, DQSums.layout)
     fence_async_shared()
     sync_warps()
     for turn in gl.static_range(2):
@@ -288,10 +280,10 @@ def bwd_kernel(
     )  # fmt: skip
     gl.warp_specialize(
         [
-            (_sum_dq, (walk, Sources, ring, handover, DQSums, outbox, key_scale, CAUSAL, X)),
-            (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 0, CAUSAL, X)),
-            (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 1, CAUSAL, X)),
+            (_sum_dq, (walk, Sources, ring, handover, DQSums, outbox, key_scale, CAUSAL)),
+            (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 0, CAUSAL)),
+            (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 1, CAUSAL)),
         ],
         [4, 4],
-        [208 if X & 128 else 200, 208 if X & 128 else 200],
+        [200, 200],
     )

@@ -19,8 +19,6 @@ from attnsel.kernels.quantise import aligned, wide_strides
 from attnsel.kernels.saved import Gradients, Saved, empty_gradients
 from attnsel.kernels.scheme import BACKWARD_TILE, LOG2_E
 
-X = 8
-
 
 @triton.jit
 def _locate(heads: tl.tensor, length: tl.tensor) -> tl.tuple:
@@ -91,16 +89,20 @@ def _finish_dq(
     D: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, rows = _locate(heads, length)
-    DQSums += tl.program_id(0).to(tl.int64) * (TILE * D) + tl.arange(0, TILE)[:, None] * D
+    DQSums += tl.program_id(0).to(tl.int64) * (TILE * D) + tl.arange(0, TILE * CHANNELS)
     sums = ()
-    for first in tl.static_range(0, D, CHANNELS):
-        sums += (tl.load(DQSums + first + tl.arange(0, CHANNELS)[None, :]),)  # type: ignore[assignment]
+    for part in tl.static_range(D // CHANNELS):
+        # From [eight channels, warp, row, pair of channels, lower eight rows, channel].
+        by_thread = tl.load(DQSums + part * TILE * CHANNELS).reshape(CHANNELS // 8, 4, 8, 4, 2, 2)
+        sums += (by_thread.permute(1, 4, 2, 0, 3, 5).reshape(TILE, CHANNELS),)  # type: ignore[assignment]
     DQ += (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
     store_unrotated(DQ, rows < length, sums, scale, HEAD_DIM)
 
 
 def backward(saved: Saved, gradient: torch.Tensor, causal: bool, scale: float) -> Gradients:
-    query, output, gradient, value = map(aligned, (saved.query, saved.output, gradient, saved.value))
+    query, output, gradient, value = map(
+        aligned, (saved.query, saved.output, gradient, saved.value)
+    )
     batch, heads, length, head_dim = query.shape
     _, kv_heads, key_length, _ = value.shape
     dim, blocks, tiles = saved.key.shape[1], -(-length // BACKWARD_TILE), -(-key_length // N.value)
@@ -108,7 +110,10 @@ def backward(saved: Saved, gradient: torch.Tensor, causal: bool, scale: float) -
 
     shape = (grid[0] * BACKWARD_TILE, dim)
     matrices = [query.new_empty(shape, dtype=each) for each in (torch.int8, *[query.dtype] * 2)]
-    vectors, sums = (query.new_empty(each, dtype=torch.float32) for each in (4 * shape[0], shape))
+    vectors, sums = (
+        query.new_empty(each, dtype=torch.float32)
+        for each in (4 * shape[0], (shape[0] * dim // 32, 32))
+    )
     strides = (*wide_strides(query), *wide_strides(output), *wide_strides(gradient))
     sources = (saved.lse, query, output, gradient, heads, length, *strides)
     launch(_prepare_queries, grid, types, (*matrices, vectors, sums, *sources), (head_dim, dim))
@@ -119,11 +124,11 @@ def backward(saved: Saved, gradient: torch.Tensor, causal: bool, scale: float) -
         (batch * kv_heads * tiles, 1),
         types,
         (*(descriptor(each, BACKWARD_TILE) for each in matrices),
-         descriptor(vectors, 4 * BACKWARD_TILE), descriptor(sums, BACKWARD_TILE),
+         descriptor(vectors, 4 * BACKWARD_TILE), descriptor(sums, 2 * dim),
          saved.key, saved.key_scale, saved.order, saved.key_counts, value, dk, dv,
          scale, scale * LOG2_E, heads // kv_heads, kv_heads, blocks, key_length, tiles,
          *wide_strides(value), *wide_strides(dk)),
-        (head_dim, causal, X),
+        (head_dim, causal),
         num_warps=4,
         maxnreg=168,
     )  # fmt: skip

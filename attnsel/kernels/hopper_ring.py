@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 
-@builtin  # type: ignore[misc]
+@builtin
 def _tma_add(target: Any, place: Any, source: Any, _semantic: Any = None) -> None:
     place = _semantic._convert_to_ir_values(place, require_i64=False)
     kind = ir.DESCRIPTOR_REDUCE_KIND.ADD

@@ -108,7 +108,7 @@ def fp16_weights(
     acc: gl.tensor,
     OPERAND: gl.constexpr,
 ) -> gl.tuple:
-    """float16 weights, and `acc` rescaled to the same `row_max`, which seldom moves."""
+    """float16 weights, their sums, and `acc` rescaled to the same `row_max`, which seldom moves."""
     if seen is not None:
         neg_logits = gl.where(seen, neg_logits, MASKED_NEG_LOGIT)
     lowest = gl.min(neg_logits, 1).to(gl.float32)
@@ -126,4 +126,5 @@ def fp16_weights(
     weights = gl.exp2(gl.fma(neg_logits.to(gl.float32), -slope[:, None], offset[:, None]))
     if seen is not None:
         weights = gl.where(seen, weights, 0.0)
-    return gl.convert_layout(weights.to(gl.float16), OPERAND), acc, new_max, rescale, gl.sum(weights, 1)
+    narrow = gl.convert_layout(weights.to(gl.float16), OPERAND)
+    return narrow, gl.sum(weights, 1), acc, new_max, rescale

@@ -275,7 +275,11 @@ def _fwd_kernel(
     zeros, listing = tl.zeros([ROWS], tl.float32), None
     if Lists is not None:
         whole, needed = tl.load(List + 1), tl.load(List + 2)
-        listing = (List + HEADER, masks_of(Seen, tl.program_id(0), tiles, key_length, N), key_length)
+        listing = (
+            List + HEADER,
+            masks_of(Seen, tl.program_id(0), tiles, key_length, N),
+            key_length,
+        )
     state = _attend_tiles(
         (accs, zeros, zeros - float("inf")), query, query_scale, K, KScale, V, VOffsets,
         listing, 0, whole, visible, False, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,

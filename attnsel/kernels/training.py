@@ -66,7 +66,11 @@ def _error_against_float64(passes: Passes, kernel_key: KernelKey) -> float:
     gradient, weights = key[:, :, : query.shape[2]].flip(3), scores.softmax(-1)
     of_weights = gradient.double() @ value.double().mT
     of_scores = weights * (of_weights - (weights * of_weights).sum(3, keepdim=True)) * scale
-    expected = (of_scores @ key.double(), of_scores.mT @ query.double(), weights.mT @ gradient.double())
+    expected = (
+        of_scores @ key.double(),
+        of_scores.mT @ query.double(),
+        weights.mT @ gradient.double(),
+    )
     query, key, value, gradient = (x.to(kernel_key.device) for x in (query, key, value, gradient))
     keep = None if keep is None else keep.to(kernel_key.device)
     saved = passes.forward(query, key, value, keep, kernel_key.causal, scale)

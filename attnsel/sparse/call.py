@@ -85,7 +85,8 @@ def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
     kinds, errors = torch.arange(key.shape[2], device="cpu") % 2, []
     alike = (key, key[:, :, kinds] / 4, value[:, :, kinds] + value)
     for tensors, density in (((query, key, value), 1), (alike, 0.1)):
-        expected = F.scaled_dot_product_attention(*(x.double() for x in tensors), keep)  # type: ignore[arg-type]
+        q, k, v = (x.double() for x in tensors)
+        expected = F.scaled_dot_product_attention(q, k, v, keep)
         moved = (None if x is None else x.to(kernel_key.device) for x in (*tensors, keep))
         outcome = attend(variant, *moved, scale, Sparse(density=density))  # type: ignore[arg-type, call-arg]
         errors.append(variants.relative_error(outcome.output, expected))
@@ -93,7 +94,9 @@ def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
 
 
 @functools.cache
-def verified_variant(kernel_key: KernelKey, precise: bool) -> tuple[Variant | None, tuple[str, ...]]:
+def verified_variant(
+    kernel_key: KernelKey, precise: bool
+) -> tuple[Variant | None, tuple[str, ...]]:
     """The fastest kernel that is right on tile lists on this device, and why not the others."""
     found = choices(variants.gpu_of(kernel_key.device), kernel_key.head_dim, precise)
     return variants.first_sound(found, _error_against_float64, kernel_key)

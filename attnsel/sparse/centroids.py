@@ -57,7 +57,9 @@ def moments(Moments: tl.tensor, slot: tl.tensor, W: tl.constexpr, D: tl.constexp
 
 
 @triton.jit
-def _other_sizes(Moments: tl.tensor, slot: tl.tensor, W: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+def _other_sizes(
+    Moments: tl.tensor, slot: tl.tensor, W: tl.constexpr, D: tl.constexpr
+) -> tl.tensor:
     mean, size = moments(Moments, slot ^ 1, W, D)
     return tl.where(slot % 2 == 0, tl.maximum(size - mean * mean, 0.0), size)  # keys are centred
 
@@ -101,7 +103,9 @@ def _tree_places(centroids: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _find_centroids(Out: tl.tensor, Sample: tl.tensor, frame: tl.tuple, LEVELS: tl.constexpr) -> None:
+def _find_centroids(
+    Out: tl.tensor, Sample: tl.tensor, frame: tl.tuple, LEVELS: tl.constexpr
+) -> None:
     """One step of k-means from the first sampled tokens. More steps gain nothing."""
     C: tl.constexpr = 1 << LEVELS
     D: tl.constexpr = frame[0].shape[0]

@@ -9,12 +9,11 @@ import triton.language as tl
 from attnsel.kernels.numerics import bound
 from attnsel.kernels.quantise import Statistics
 from attnsel.kernels.scheme import padded_head_dim
-from attnsel.kernels.variants import GpuInfo, gpu_of
+from attnsel.kernels.variants import gpu_of
 from attnsel.sparse import centroids, scheme
 from attnsel.sparse.centroids import frame_of, framed, half_squares
 from attnsel.sparse.tokens import SAMPLED_SCORES, load_rows, operand, scattered, strided, threshold
 
-from attnsel.sparse.scheme import T
 _STEP = tl.constexpr(64)
 
 
@@ -28,7 +27,8 @@ class Sorted(NamedTuple):
     key_order: torch.Tensor
     key_counts: torch.Tensor | None  # [B], when there is a mask
     moments: torch.Tensor
-    gpu: GpuInfo
+    roomy: bool
+    """Whether shared memory holds several stages of a loop's loads."""
 
     @property
     def dims(self) -> tuple[int, int]:
@@ -58,12 +58,19 @@ def _score_tokens(
     batch_head = tl.program_id(0).to(tl.int64)
     slot, index = 2 * batch_head + side, tl.arange(0, C)
     Probes += (2 * slot * C + index[:, None]) * D + tl.arange(0, D)[None, :]
-    centres, rare = operand(tl.load(Probes), tl.bfloat16), operand(tl.load(Probes + C * D), tl.bfloat16)
+    centres, rare = (
+        operand(tl.load(Probes), tl.bfloat16),
+        operand(tl.load(Probes + C * D), tl.bfloat16),
+    )
     frame, halves = frame_of(Moments, slot, D, D), half_squares(centres)[None, :]
-    for start in range(bound(tl.program_id(1) * _STEP), bound(longest), bound(tl.num_programs(1) * _STEP)):
+    for start in range(
+        bound(tl.program_id(1) * _STEP), bound(longest), bound(tl.num_programs(1) * _STEP)
+    ):
         rows = start + tl.arange(0, _STEP)
         present = rows < length
-        x = operand(framed(load_rows(X, batch_head, rows, present, HEAD_DIM, D), frame), tl.bfloat16)
+        x = operand(
+            framed(load_rows(X, batch_head, rows, present, HEAD_DIM, D), frame), tl.bfloat16
+        )
         nearness = tl.dot(x, tl.trans(centres)) - halves
         tagged = nearness.to(tl.int32, bitcast=True) & -128 | index[None, :]
         nearest = tl.max(tagged.to(tl.float32, bitcast=True), 1).to(tl.int32, bitcast=True) & 127
@@ -95,8 +102,13 @@ def sort_tokens(
     outliers: int,
 ) -> Sorted:
     gpu = gpu_of(query.device)
+    roomy = gpu.has_wgmma and query.shape[3] <= 128
     batch, heads, _, head_dim = query.shape
-    lengths, dim, slots = (query.shape[2], key.shape[2]), padded_head_dim(head_dim), 2 * batch * heads
+    lengths, dim, slots = (
+        (query.shape[2], key.shape[2]),
+        padded_head_dim(head_dim),
+        2 * batch * heads,
+    )
     count, longest, empty = scheme.centroid_count(dim), max(lengths), query.new_empty
 
     samples = empty((slots, scheme.SAMPLED_TOKENS, dim))
@@ -107,7 +119,13 @@ def sort_tokens(
     )  # fmt: skip
     probes = query.new_zeros((slots, 2, count, dim), dtype=torch.bfloat16)
     centroids.describe_sample[slots, 2](
-        probes, samples, moments, count.bit_length() - 1, dim, num_warps=8, num_stages=T["ds"]
+        probes,
+        samples,
+        moments,
+        count.bit_length() - 1,
+        dim,
+        num_warps=8,
+        num_stages=2 if roomy else 1,
     )
 
     scores = empty((slots, longest), dtype=torch.int32)
@@ -115,7 +133,8 @@ def sort_tokens(
         _score_tokens[batch * heads, max(1, 2 * gpu.sm_count // (batch * heads))](
             scores, strided(x), mask, probes, moments,
             lengths[1] * (mask is not None and len(mask) > 1), side, lengths[side], longest,
-            count, head_dim, dim, num_warps=8 if dim == 256 else 4, num_stages=1 if dim == 256 else T["ss"],
+            count, head_dim, dim,
+            num_warps=8 if dim == 256 else 4, num_stages=3 if roomy else 1 + (dim < 256),
         )  # fmt: skip
     keys = empty((slots, longest), dtype=torch.uint8)
     grid = (slots, triton.cdiv(longest, scheme.SAMPLED_SCORES))
@@ -125,4 +144,4 @@ def sort_tokens(
         order[side::2, :length].to(torch.int32, memory_format=torch.contiguous_format)
         for side, length in enumerate(lengths)
     )
-    return Sorted(query, key, value, next(orders), next(orders), found.counts, moments, gpu)
+    return Sorted(query, key, value, next(orders), next(orders), found.counts, moments, roomy)

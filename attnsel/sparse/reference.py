@@ -56,7 +56,9 @@ def _order(x: torch.Tensor, other_size: torch.Tensor, outliers: int) -> torch.Te
     centroids = _centroids(_sample(x, scheme.SAMPLED_TOKENS) * gain, count)
     rarity = _rarity(x[:, :count])
     is_rare = (rarity > _threshold(rarity, outliers / len(x))) & (outliers > 0)
-    return torch.where(is_rare, -rarity, _nearness(x * gain, centroids).argmax(1)).argsort(stable=True)
+    return torch.where(is_rare, -rarity, _nearness(x * gain, centroids).argmax(1)).argsort(
+        stable=True
+    )
 
 
 def orders(
@@ -96,7 +98,7 @@ class Head:
         weight = (voters @ self.key_tiles.mean(1).T).log_softmax(2).logsumexp(1)
         worth = weight / math.log(2) + spread
         worth[: self.shape.dense_blocks] = worth[:, : self.shape.dense_tiles] = math.inf
-        return worth
+        return worth  # type: ignore[no-any-return]
 
     def runs(self, density: float) -> torch.Tensor:
         """Bool [blocks, whole tiles]."""

@@ -13,7 +13,6 @@ from attnsel.sparse.tokens import kept_count, load_rows, load_sorted, operand, s
 
 SAMPLE_ROWS = tl.constexpr(scheme.SAMPLE_ROWS)
 _STEP = tl.constexpr(64)  # parts at a time
-from attnsel.sparse.scheme import T
 _SPANS = 16  # programs that share a head's keys
 
 
@@ -24,9 +23,7 @@ def _place(sample: tl.tensor, length: tl.tensor, QUARTER: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _store_part(
-    Outputs: tl.tensor, Masses: tl.tensor, parts: tl.tensor, state: tl.tuple
-) -> None:
+def _store_part(Outputs: tl.tensor, Masses: tl.tensor, parts: tl.tensor, state: tl.tuple) -> None:
     acc, total, top = state
     D: tl.constexpr = acc.shape[1]
     average = acc / tl.where(total == 0, 1.0, total)[:, None]
@@ -58,7 +55,9 @@ def _attend_in_parts(
     D: tl.constexpr,
 ) -> None:
     batch_head, rows = tl.program_id(2).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    QueryOrder, KeyOrder = QueryOrder + batch_head * query_length, KeyOrder + batch_head * key_length
+    QueryOrder += batch_head * query_length
+    if KeyOrder is not None:
+        KeyOrder += batch_head * key_length
     places = _place(first_sample + rows, query_length, QUARTER)
     query = load_sorted(Q, QueryOrder, batch_head, places, query_length, HEAD_DIM, D)
     dtype: tl.constexpr = query.dtype
@@ -93,19 +92,21 @@ def _in_parts(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """With `tile_keys`, the rows that choose, by tile. Without, the rows that check, by span."""
     query, key, value, query_order, key_order, counts, *_ = tokens
-    dim, size, empty = tokens.dims[1], tile_keys or T["cn"], query.new_empty
+    dim, size, empty = tokens.dims[1], tile_keys or 64, query.new_empty
     tiles = triton.cdiv(key.shape[2], size)
     sizes = (len(query_order), len(samples), tiles if tile_keys else _SPANS)
     outputs = empty((*sizes, dim), dtype=torch.bfloat16 if tile_keys else torch.float32)
     masses = empty(sizes, dtype=torch.float32)
     summaries = torch.empty_like(masses) if tile_keys else None
-    rows = 64 if dim == 256 else 128 if tile_keys else T["cr"]
+    rows = 128 if tile_keys and dim < 256 else 64
+    needs_order = tile_keys is not None or counts is not None
     _attend_in_parts[len(samples) // rows, _SPANS, sizes[0]](
         outputs, masses, summaries, strided(query), strided(key), strided(value),
-        query_order, key_order, counts, log2_scale, query.shape[2], key.shape[2],
-        samples.start, sizes[2], triton.cdiv(tiles, _SPANS), 1 if tile_keys else 3,
-        rows, size, *tokens.dims,
-        num_warps=8 if tile_keys else T["cw"], num_stages=T["ps" if tile_keys else "cs"],
+        query_order, key_order if needs_order else None, counts, log2_scale,
+        query.shape[2], key.shape[2], samples.start, sizes[2], triton.cdiv(tiles, _SPANS),
+        1 if tile_keys else 3, rows, size, *tokens.dims,
+        num_warps=8 if tile_keys or dim == 256 else 4,
+        num_stages=3 if tokens.roomy else 1 + (size * dim <= 64 * 128),
     )  # fmt: skip
     return outputs, masses, summaries
 
@@ -215,5 +216,5 @@ def error_of(output: torch.Tensor, tokens: Sorted, log2_scale: float) -> torch.T
         squares, outputs, masses, strided(output), tokens.query_order, output.shape[2],
         _SPANS, *tokens.dims, num_warps=1,
     )  # fmt: skip
-    error, size = squares.sum(1)
+    error, size = squares.sum(1).unbind()
     return (error / size.clamp_min(1e-30)).sqrt()

@@ -34,5 +34,3 @@ class Shape(NamedTuple):
 
 def centroid_count(dim: int) -> int:
     return 64 if dim == 256 else 128  # what a GeForce card's shared memory holds
-
-T = dict(sw=1, rw=2, rs=1, ds=1, cn=64, cs=3, cr=128, cw=8, ps=3, spans=16, ss=2)

@@ -24,7 +24,6 @@ from attnsel.sparse.tokens import (
     threshold,
 )
 
-from attnsel.sparse.scheme import T
 ALWAYS = tl.constexpr(scheme.ALWAYS)
 VOTERS = tl.constexpr(scheme.VOTERS)
 DENSITIES = tl.constexpr(scheme.DENSITIES)
@@ -105,7 +104,9 @@ def _summary_logits(
     return tl.dot(voters, tl.trans(operand(means, means.dtype)))
 
 
-@triton.jit(do_not_specialize=["query_length", "key_length", "tiles", "dense_blocks", "dense_tiles"])
+@triton.jit(
+    do_not_specialize=["query_length", "key_length", "tiles", "dense_blocks", "dense_tiles"]
+)
 def _rank(
     Worth: tl.tensor,
     Q: tl.tuple,
@@ -189,13 +190,13 @@ def rank(tokens: Sorted, log2_scale: float, shape: Shape, density: float | None)
     spreads = query.new_empty(batch * heads, tiles, 2, dtype=torch.float32)
     _summarise[spreads.numel(),](
         key_means, value_means, spreads, strided(key), strided(value), key_order, counts,
-        tokens.moments, key_length, tiles, shape.tile_keys, *tokens.dims, num_warps=T["sw"],
+        tokens.moments, key_length, tiles, shape.tile_keys, *tokens.dims, num_warps=1,
     )  # fmt: skip
     worth = query.new_empty(batch * heads, blocks, tiles, dtype=torch.int32)
     _rank[batch * heads * blocks,](
         worth, strided(query), strided(key_means), spreads, query_order, counts, log2_scale,
         query_length, key_length, tiles, shape.dense_blocks, shape.dense_tiles,
-        shape.block_rows, shape.tile_keys, *tokens.dims, num_warps=T["rw"], num_stages=T["rs"],
+        shape.block_rows, shape.tile_keys, *tokens.dims, num_stages=2,
     )  # fmt: skip
     thresholds = worth.new_empty(batch * heads, 1 if density else scheme.DENSITIES)
     _find_thresholds[tuple(thresholds.shape)](

@@ -35,7 +35,7 @@ def load_rows(
 @triton.jit
 def load_sorted(
     X: tl.tuple,
-    Order: tl.tensor,  # the head's own
+    Order: tl.tensor,  # the head's own, or None for the tokens as they lie
     batch_head: tl.tensor,
     places: tl.tensor,
     count: tl.tensor,
@@ -43,12 +43,14 @@ def load_sorted(
     D: tl.constexpr,
 ) -> tl.tensor:
     """The rows at `places` in the order, and zeros from `count` on."""
-    rows = tl.load(Order + places, places < count, other=0)
+    rows = places if Order is None else tl.load(Order + places, places < count, other=0)
     return load_rows(X, batch_head, rows, places < count, HEAD_DIM, D)
 
 
 @triton.jit
-def kept_count(K: tl.tuple, Counts: tl.tensor, batch_head: tl.tensor, length: tl.tensor) -> tl.tensor:
+def kept_count(
+    K: tl.tuple, Counts: tl.tensor, batch_head: tl.tensor, length: tl.tensor
+) -> tl.tensor:
     return length if Counts is None else tl.load(Counts + batch_head // K[1])
 
 
@@ -72,7 +74,10 @@ def scattered(index: tl.tensor, length: tl.tensor) -> tl.tensor:
 @triton.jit
 def threshold(scores: tl.tensor, share: tl.tensor) -> tl.tensor:
     """The lowest integer, from -1, that at most `share` of the sampled scores are above."""
-    wanted, found = (tl.full([], 0.5, tl.float32) + share * SAMPLED_SCORES).to(tl.int32), tl.zeros([], tl.int32)
+    wanted, found = (
+        (tl.full([], 0.5, tl.float32) + share * SAMPLED_SCORES).to(tl.int32),
+        tl.zeros([], tl.int32),
+    )
     for bit in range(31):
         trial = found | 0x40000000 >> bit
         found = tl.where(tl.sum((scores >= trial).to(tl.int32), 0) > wanted, trial, found)
