@@ -11,6 +11,7 @@ import clips
 import comfy_kitchen
 import peers
 import torch
+import torch.nn.functional as F
 from matplotlib import pyplot
 from speed import extra_bytes
 
@@ -31,10 +32,11 @@ def ours(**options: float) -> peers.Attention:
 
 def kitchen(**options: float) -> peers.Attention:
     def attend(*tensors: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = comfy_kitchen.sol_attn(
-            *(x.transpose(1, 2) for x in tensors), **options
-        )
-        return output.transpose(1, 2)
+        head_dim, views = tensors[0].shape[3], [x.transpose(1, 2) for x in tensors]
+        if not comfy_kitchen.sol_attn_is_available(head_dim=head_dim):
+            views = [F.pad(x, (0, 128 - head_dim)) for x in views]
+        output: torch.Tensor = comfy_kitchen.sol_attn(*views, scale=head_dim**-0.5, **options)
+        return output.transpose(1, 2)[..., :head_dim]
 
     return attend
 
@@ -103,6 +105,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="error against speed, on the clips")
     options = parser.parse_args()
     print(peers.versions())
+    print("sol_attn takes head dim 64:", comfy_kitchen.sol_attn_is_available(head_dim=64))
     for name in options.work:
         print(on_clips(options.plot) if name == "clips" else on_gaussian(name))
 
