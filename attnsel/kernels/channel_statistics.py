@@ -77,19 +77,19 @@ def channel_statistics(
     is_channel = (channels < HEAD_DIM)[None, :]
     K += (batch * k_batch + head * k_head) * STRIDE_UNIT + channels[None, :]
     V += (batch * v_batch + head * v_head) * STRIDE_UNIT + channels[None, :]
-    first = bound(chunk * ROWS)
+    first = chunk * ROWS
 
     total = tl.zeros([ROWS, CHANNELS], tl.float32)
     lowest = total + float("inf")
     highest = -lowest
-    for start in tl.range(first, bound(length), CHUNKS * ROWS, num_stages=4):
+    for start in tl.range(bound(first), bound(length), CHUNKS * ROWS, num_stages=4):
         value, kept = _load_block(V, v_row, Keep, start + tl.arange(0, ROWS), length, is_channel)
         total += tl.where(kept, 0.0 * value, 0.0)  # unlike the extremes, a sum keeps NaN
         lowest = tl.where(kept, tl.minimum(lowest, value), lowest)
         highest = tl.where(kept, tl.maximum(highest, value), highest)
     share = 1.0 / length.to(tl.float32)  # so that the sum cannot overflow
-    samples = bound(tl.cdiv(length, sample_stride))
-    for start in tl.range(first, samples, CHUNKS * ROWS, num_stages=4):
+    samples = tl.cdiv(length, sample_stride)
+    for start in tl.range(bound(first), bound(samples), CHUNKS * ROWS, num_stages=4):
         rows = (start + tl.arange(0, ROWS)) * sample_stride
         key, kept = _load_block(K, k_row, Keep, rows, length, is_channel)
         total += tl.where(kept, key * share, 0.0)

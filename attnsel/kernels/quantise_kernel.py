@@ -45,8 +45,8 @@ def _quantise_keys(
     D: tl.constexpr = mean.shape[0]
     channels, count = tl.arange(0, D), source[2]
     rotation = rotation_matrix(source[0].dtype.element_ty)
-    first, step = bound(tl.program_id(1)), bound(tl.num_programs(1))
-    for tile in tl.range(first, bound(tl.cdiv(count, N)), step, num_stages=1):
+    first, step = tl.program_id(1), tl.num_programs(1)
+    for tile in tl.range(bound(first), bound(tl.cdiv(count, N)), bound(step), num_stages=1):
         places = tile * N + tl.arange(0, N)
         key = _load_rows(source, Order, places, channels, HEAD_DIM)
         # Softmax ignores a shift of every key. Halving keeps float16 in range.
@@ -115,8 +115,8 @@ def _quantise_values(
 ) -> None:
     D: tl.constexpr = affine[0].shape[0]
     channels = tl.arange(0, D)
-    first, step = bound(tl.program_id(1)), bound(tl.num_programs(1))
-    for tile in tl.range(first, bound(tl.cdiv(source[2], N)), step, num_stages=1):
+    first, step = tl.program_id(1), tl.num_programs(1)
+    for tile in tl.range(bound(first), bound(tl.cdiv(source[2], N)), bound(step), num_stages=1):
         Tile = Out + tl.cast(tile, tl.int64) * (N * D)
         if Out.dtype.element_ty == tl.float16:
             rows = tl.arange(0, N)
