@@ -3,7 +3,10 @@
 import json
 
 import pytest
+import torch
 from support import ROOT, run_python
+
+from attnsel.compat import state
 
 PROGRAM = """
 import contextlib, json, types, torch, torch._dynamo, torch.utils.checkpoint as checkpoint
@@ -98,3 +101,14 @@ def test_doctor_shows_a_self_test_that_fails(tmp_path):
     text = " ".join(run_python("-m", "attnsel", "doctor", paths=[tmp_path]).stdout.split())
     assert "Self-test interception works, recompute FAILS" in text
     assert "This torch has no torch._C._current_autograd_node" in text
+
+
+def test_code_compiled_inside_an_op_can_retain_its_graph_after_a_plain_backward():
+    function = torch.compile(lambda x: x.sin().exp().cos(), backend="aot_eager")
+    x = torch.randn(4, requires_grad=True)
+    for retain in (False, True):
+        with state.compiler_inside_op():
+            output = function(x)
+        state.allow_retaining(output)
+        (gradient,) = torch.autograd.grad(output.sum(), x, retain_graph=retain)
+        torch.testing.assert_close(gradient, -x.sin().exp().sin() * x.sin().exp() * x.cos())

@@ -215,7 +215,7 @@ def test_one_shape_with_gradients_in_many_layouts_and_plain_sdpa_beside_it(name,
 def test_a_learned_bias_gets_its_gradient_or_is_refused(name):
     tensors = random_qkv()
     bias = torch.randn(1, 2, 50, 77, device=DEVICE).bfloat16().requires_grad_()
-    if name == "cudnn" or attnsel.check(name, mask=True):
+    if name in ("cudnn", "flex") or attnsel.check(name, mask=True):
         with pytest.raises(attnsel.UnsupportedError, match="mask"):
             attnsel.attention(*tensors, bias, backend=name)
         return

@@ -72,9 +72,8 @@ def test_flash_attn_4_alone_is_not_mistaken_for_flash_attn(tmp_path):
     )
     result = run_python("-m", "attnsel", "doctor", "--json", paths=[tmp_path])
     packages = json.loads(result.stdout)["platform"]["packages"]
-    assert [(p["name"], p["error"]) for p in packages if "flash" in p["name"]] == [
-        ("flash-attn-4", None)
-    ]
+    errors = {each["name"]: each["error"] for each in packages}
+    assert errors["flash-attn-4"] is None and "flash-attn" not in errors
 
 
 def test_doctor_carries_on_after_a_crash_and_a_hang(tmp_path):

@@ -290,3 +290,16 @@ def test_sdpa_keeps_a_transforms_gradients_from_cudnn(mask, monkeypatch):
     monkeypatch.setattr(ops, "SDPA", never)
     mapped = torch.vmap(lambda *x: attnsel.attention(*x, backend="int8,sdpa"))
     assert error(mapped(*(x[None] for x in tensors))[0], expected) < 1e-5
+
+
+@GPU
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", ["cudnn", "sdpa_flash"])
+def test_jit_trace_falls_past_a_kernel_that_it_cannot_record(backend):
+    def trace(names):
+        return torch.jit.trace(lambda *x: attnsel.attention(*x, backend=names), tuple(tensors))
+
+    tensors = random_qkv()
+    with pytest.raises(attnsel.UnsupportedError, match="tracer"):
+        trace(backend)
+    assert error(trace([backend, "sdpa"])(*tensors), math_attention(*tensors)) < 0.01

@@ -54,4 +54,6 @@ def run(request: Request) -> Result:
     layouts = tuple(x.is_contiguous() for x in request.tensors)
     masking = None if mask is None else (mask.dtype, tuple(s == 0 for s in mask.stride()))
     with state.compiler_inside_op():
-        return Result(_compiled((form, ones, layouts, masking))(*request.tensors, mask, *options))
+        output = _compiled((form, ones, layouts, masking))(*request.tensors, mask, *options)
+    state.allow_retaining(output)
+    return Result(output)

@@ -16,7 +16,7 @@ from attnsel.core.backend import Kernel
 from attnsel.core.errors import Rejection
 from attnsel.core.platform import Platform, capability, package
 from attnsel.core.request import Transform
-from attnsel.core.spec import CallSpec
+from attnsel.core.spec import JIT_TRACER, CallSpec
 from attnsel.transforms import cudnn_workarounds as cudnn
 from attnsel.transforms import gradients, layout, semantics
 from attnsel.transforms import sage_workarounds as sage
@@ -63,12 +63,36 @@ def _has_many_scores(spec: CallSpec) -> bool:
     return 2 * spec.scores > size.LARGEST_OFFSET
 
 
+def _is_jit_traced(_: Platform, spec: CallSpec) -> bool:
+    return spec.opaque == JIT_TRACER and spec.device.type == "cuda"
+
+
+def _is_torchs_flash_traced(platform: Platform, spec: CallSpec) -> bool:
+    return _is_jit_traced(platform, spec) and package(platform, "flash-attn") is None
+
+
 _CUTLASS = ("efficient", "xformers")
 _FUSED = (*_CUTLASS, "cudnn", "flash", "flash3", "flash4", "flex", "sage", "sage3", "kitchen")
 _TORCH, _SAGE = "pytorch/pytorch#", "thu-ml/SageAttention"
 _SEEN = "Seen on Hopper with torch 2.11"
 
 KNOWN_FAULTS = (
+    *(
+        KnownFault(
+            kernels=kernels,
+            versions=versions,
+            calls="Under `torch.jit.trace` on a GPU",
+            effect="The tracer fails on the kernel's integer results.",
+            remedy="Use efficient or sdpa.",
+            source=_SEEN,
+            applies=applies,
+            refusal="layout",
+        )
+        for kernels, versions, applies in [
+            (("cudnn", "sdpa_flash"), "All", _is_jit_traced),
+            (("flash",), "torch's own", _is_torchs_flash_traced),
+        ]
+    ),
     KnownFault(
         kernels=_FUSED,
         versions="All",

@@ -79,7 +79,9 @@ def _why_opaque(tensors: tuple[torch.Tensor, ...]) -> str:
         return spec.DTENSOR
     if _has_higher_derivatives(tensors):
         return spec.HIGHER_ORDER
-    if is_jit_tracing() or (dispatch_modes() and _fx_mode() is not None):
+    if is_jit_tracing():
+        return spec.JIT_TRACER
+    if dispatch_modes() and _fx_mode() is not None:
         return spec.TRACER
     return spec.TRANSFORM if is_transforming() else spec.SUBCLASS if subclasses else ""
 
@@ -158,14 +160,22 @@ def isolated() -> Iterator[None]:
 @contextlib.contextmanager
 def compiler_inside_op() -> Iterator[None]:
     """Give torch.compile back the dispatch keys that torch switches off inside a custom op."""
-    included = required("_C._dispatch_tls_local_include_set")()
-    with (
-        required("_C._ForceDispatchKeyGuard")(included, included - included),
-        without_autocast(),
-        # A backward that reuses its saved tensors' memory could not run under retain_graph=True.
-        required("_functorch.config.patch")(donated_buffer=False),
-    ):
-        yield
+    with without_dispatch_modes():
+        included = required("_C._dispatch_tls_local_include_set")()
+        with (
+            required("_C._ForceDispatchKeyGuard")(included, included - included),
+            without_autocast(),
+            # A backward that reuses its saved tensors' memory fails under retain_graph=True.
+            required("_functorch.config.patch")(donated_buffer=False),
+        ):
+            yield
+
+
+def allow_retaining(output: torch.Tensor) -> None:
+    """Of code compiled in `compiler_inside_op`. torch takes "no list" for some donated buffers."""
+    metadata = getattr(getattr(output.grad_fn, "_forward_cls", None), "metadata", None)
+    if metadata is not None and metadata.bw_donated_idxs is None:
+        metadata.bw_donated_idxs = []
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ HALF = ("float16", "bfloat16")
 TRANSFORM = "a torch.func transform"
 HIGHER_ORDER = "forward-mode or nested differentiation"
 TRACER = "a tracer"
+JIT_TRACER = "a tracer of torch.jit"
 FAKE = "fake tensors"
 SUBCLASS = "a tensor subclass"
 NESTED = "a nested tensor"

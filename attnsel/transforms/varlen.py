@@ -15,7 +15,7 @@ import torch
 from attnsel.compat import state
 from attnsel.core.errors import UsageError
 from attnsel.core.request import Request, Result, Run
-from attnsel.core.spec import FAKE, TRACER
+from attnsel.core.spec import FAKE, JIT_TRACER, TRACER
 from attnsel.masks.segments import Lengths, start_reading
 from attnsel.masks.types import Dense
 
@@ -118,7 +118,7 @@ def within_segments(run: Run, request: Request) -> Result:
     """Where little padding is needed, the call is launched before its offsets are read."""
     segments, request = request.segments, replace(request, segments=None)
     assert segments is not None
-    if (opaque := state.why_opaque(*request.tensors, None)) in (FAKE, TRACER):
+    if (opaque := state.why_opaque(*request.tensors, None)) in (FAKE, TRACER, JIT_TRACER):
         raise UsageError(
             f"Varlen attention reads its offsets, which it cannot under {opaque}. "
             "Pad the batch and pass a mask, or use torch.compile."
