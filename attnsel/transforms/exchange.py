@@ -9,32 +9,34 @@ import torch
 import torch.distributed as dist
 
 
-def _swap(parts: torch.Tensor, group: Any) -> torch.Tensor:
+def _swap(tensor: torch.Tensor, split: int | None, group: Any) -> torch.Tensor:
+    """Part i goes to rank i, and the result's part i comes from it."""
+    size = dist.get_world_size(group)
+    parts = torch.stack([tensor] * size if split is None else list(tensor.chunk(size, split)))
     parts = parts.contiguous()
     received = torch.empty_like(parts)
     dist.all_to_all_single(received, parts, group=group)
     return received
 
 
-class _Exchange(torch.autograd.Function):
-    """Part i goes to rank i, and the result's part i comes from it."""
+class _Regroup(torch.autograd.Function):
+    """It returns a new tensor. Compiled by torch 2.11, one filled in place gets zero gradients."""
 
     @staticmethod
-    def forward(ctx: Any, parts: torch.Tensor, group: Any) -> torch.Tensor:
-        ctx.group = group
-        return _swap(parts, group)
+    def forward(ctx: Any, tensor: torch.Tensor, split: int | None, join: int, group: Any) -> Any:
+        ctx.split, ctx.join, ctx.group = split, join, group
+        return torch.cat(_swap(tensor, split, group).unbind(), join)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _swap(gradient, ctx.group), None
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        parts = _swap(gradient, ctx.join, ctx.group)
+        joined = parts.sum(0) if ctx.split is None else torch.cat(parts.unbind(), ctx.split)
+        return joined, None, None, None
 
 
 def regroup(tensor: torch.Tensor, split: int | None, join: int, group: Any) -> torch.Tensor:
     """Deal out one dim, or with None send all of it to everyone, and join what comes back."""
-    size = dist.get_world_size(group)
-    parts = [tensor] * size if split is None else tensor.chunk(size, split)
-    received: torch.Tensor = _Exchange.apply(torch.stack(list(parts)), group)  # type: ignore[no-untyped-call]
-    return torch.cat(received.unbind(), join)
+    return _Regroup.apply(tensor, split, join, group)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def start_shift(
