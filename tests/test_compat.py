@@ -4,8 +4,11 @@ import json
 
 import pytest
 import torch
-from support import ROOT, run_python
+from custom_models import Layer
+from support import ROOT, error, math_attention, random_qkv, run_python
+from torch.nn.attention.flex_attention import flex_attention
 
+import attnsel
 from attnsel.compat import state
 
 PROGRAM = """
@@ -112,3 +115,16 @@ def test_code_compiled_inside_an_op_can_retain_its_graph_after_a_plain_backward(
         state.allow_retaining(output)
         (gradient,) = torch.autograd.grad(output.sum(), x, retain_graph=retain)
         torch.testing.assert_close(gradient, -x.sin().exp().sin() * x.sin().exp() * x.cos())
+
+
+@torch.no_grad()
+def test_flex_attention_compiles_inside_a_routed_layer():
+    def flex(query, key, value, *_, **__):
+        with state.compiler_inside_op():
+            return compiled(query, key, value)
+
+    compiled = torch.compile(flex_attention, backend="eager", fullgraph=True)
+    attnsel.register_backend("compiled", flex)
+    layer, tensors = Layer(), random_qkv(dtype=torch.float32)
+    attnsel.set_backend(layer, "compiled")
+    assert error(layer(*tensors), math_attention(*tensors)) < 1e-3

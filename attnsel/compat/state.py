@@ -164,6 +164,7 @@ def compiler_inside_op() -> Iterator[None]:
         included = required("_C._dispatch_tls_local_include_set")()
         with (
             required("_C._ForceDispatchKeyGuard")(included, included - included),
+            not_intercepting(),  # FlexAttention's op has no kernel for that key
             without_autocast(),
             # A backward that reuses its saved tensors' memory fails under retain_graph=True.
             required("_functorch.config.patch")(donated_buffer=False),
