@@ -127,15 +127,14 @@ def test_layouts_masks_scale_and_grouped_heads(skip_reshape, kv_heads, skip_outp
     "forbids", [{"low_precision_attention": False}, {"attn_precision": torch.float32}], ids=str
 )
 @pytest.mark.parametrize(
-    ("names", "exact"),
-    [("lossy", "efficient" if DEVICE == "cuda" else "sdpa"), ("lossy,fp32", "fp32")],
+    ("names", "exact"), [("lossy", ["sdpa", "efficient", "xformers"]), ("lossy,fp32", ["fp32"])]
 )
 def test_a_call_may_forbid_lossy_backends(names, exact, forbids, passed, compiled, call):
     patcher = with_backend(names)
     model = torch.compile(patcher.diffusion_model, backend="aot_eager", fullgraph=True)
     options = {"model": model if compiled else None, **passed}
     assert error(patcher.sample(*call.args, **options, **forbids), call.exact) < 1e-5
-    assert rows(patcher)[0] == ["attn", exact, "1"]
+    assert rows(patcher)[0] in [["attn", each, "1"] for each in exact]  # on a GPU, auto measures
     assert error(patcher.sample(*call.args, **options), call.lossy) < 1e-5
 
 

@@ -188,11 +188,11 @@ def unverified_variants():
     clear_caches()
 
 
-def fails_to_compile(operands, output, lse, causal):
+def fails_to_compile(*_):
     raise RuntimeError("ptxas fatal: no Gluon today\n\nRepro command: " + "ptxas " * 99)
 
 
-def computes_zeros(operands, output, lse, causal):
+def computes_zeros(operands, output, *_):
     output.zero_()
 
 
