@@ -1,5 +1,8 @@
 """Every INT8 kernel variant that this machine can run, the GeForce ones included."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from custom_models import Layer
@@ -239,6 +242,31 @@ def test_several_rounds_of_a_persistent_grid(kernel, shape):
     row_errors = (output - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert row_errors.max() < 5 * kernel.limit
     assert all(torch.equal(kernel(*tensors), output) for _ in range(5))
+
+
+BUSY = """
+import torch
+x = torch.randn(8192, 8192, device="cuda").half()
+print(flush=True)
+while True:
+    x @ x
+"""
+
+
+@GPU
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_same_bits_while_another_process_preempts_the_kernels(name):
+    tensors = random_qkv(8, 2, 8192, 8192)
+    expected = attnsel.attention(*tensors, backend=name)
+    with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            outputs = (attnsel.attention(*tensors, backend=name) for _ in range(1000))
+            assert sum((each != expected).sum() for each in outputs) == 0
+            assert other.poll() is None
+        finally:
+            other.kill()
 
 
 @GPU
