@@ -32,8 +32,7 @@ for dim, dtype, causal, masked in [
         shared = max(kernel.metadata.shared for kernel in compiled)
         results.append({"variant": compiled[-1].name, "values": "float16", "shared": shared})
 order.gpu_of = lambda device: gpu
-# sm80 and sm86 would get the same sparse kernels as sm89.
-for dim in {(9, 0): [128], (12, 0): [128], (8, 9): [128, 256]}.get(gpu.capability, []):
+for dim in (128, 256)[: 1 + (gpu.capability == (8, 6))]:
     variant, tensor = call.choices(gpu, dim, False)[0], torch.zeros(1, 2, 1600, dim).bfloat16()
     arguments = (variant, tensor, tensor, tensor, None, 1.0, Sparse())
     compiled = compiled_by(gpu, functools.partial(call.attend, *arguments))

@@ -1,5 +1,6 @@
 """`attnsel doctor`. Stand-ins fail as the real packages do."""
 
+import importlib.util
 import json
 import os
 import sys
@@ -72,8 +73,11 @@ def test_flash_attn_4_alone_is_not_mistaken_for_flash_attn(tmp_path):
     )
     result = run_python("-m", "attnsel", "doctor", "--json", paths=[tmp_path])
     packages = json.loads(result.stdout)["platform"]["packages"]
-    errors = {each["name"]: each["error"] for each in packages}
-    assert errors["flash-attn-4"] is None and "flash-attn" not in errors
+    if importlib.util.find_spec("flash_attn_interface"):  # the machine's own FlashAttention 3
+        packages = [p for p in packages if p["name"] != "flash-attn-3"]
+    assert [(p["name"], p["error"]) for p in packages if "flash" in p["name"]] == [
+        ("flash-attn-4", None)
+    ]
 
 
 def test_doctor_carries_on_after_a_crash_and_a_hang(tmp_path):
