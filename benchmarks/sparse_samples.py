@@ -50,10 +50,8 @@ def clip(photos: list[torch.Tensor]) -> torch.Tensor:
 
 
 def trained(attention: Rotary, steps: int) -> drift.Transformer:
-    model, photos = (
-        drift.Transformer().cuda(),
-        [x.cuda() for x in drift.photographs(drift.TRAINING)],
-    )
+    model = drift.Transformer().cuda()
+    photos = [x.cuda() for x in drift.photographs(drift.TRAINING)]
     model.positions = nn.Parameter(torch.zeros(drift.WIDTH, device="cuda"))
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99))
     for step in range(1, steps + 1):

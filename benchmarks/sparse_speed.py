@@ -24,6 +24,7 @@ from attnsel.diagnose.bench import parse_shape
 
 DEVICE = torch.device("cuda")
 DENSE = {name: peers.candidates()[name] for name in ("cudnn", "int8_fp8")}
+kitchen_takes = functools.cache(comfy_kitchen.sol_attn_is_available)  # so that it is not timed
 
 
 def ours(**options: float) -> peers.Attention:
@@ -33,7 +34,7 @@ def ours(**options: float) -> peers.Attention:
 def kitchen(**options: float) -> peers.Attention:
     def attend(*tensors: torch.Tensor) -> torch.Tensor:
         head_dim, views = tensors[0].shape[3], [x.transpose(1, 2) for x in tensors]
-        if not comfy_kitchen.sol_attn_is_available(head_dim=head_dim):
+        if not kitchen_takes(head_dim=head_dim):
             views = [F.pad(x, (0, 128 - head_dim)) for x in views]
         output: torch.Tensor = comfy_kitchen.sol_attn(*views, scale=head_dim**-0.5, **options)
         return output.transpose(1, 2)[..., :head_dim]
@@ -105,7 +106,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="error against speed, on the clips")
     options = parser.parse_args()
     print(peers.versions())
-    print("sol_attn takes head dim 64:", comfy_kitchen.sol_attn_is_available(head_dim=64))
+    print("sol_attn takes head dim 64:", kitchen_takes(head_dim=64))
     for name in options.work:
         print(on_clips(options.plot) if name == "clips" else on_gaussian(name))
 

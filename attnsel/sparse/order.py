@@ -102,13 +102,10 @@ def sort_tokens(
     outliers: int,
 ) -> Sorted:
     gpu = gpu_of(query.device)
-    roomy = gpu.has_wgmma and query.shape[3] <= 128
     batch, heads, _, head_dim = query.shape
-    lengths, dim, slots = (
-        (query.shape[2], key.shape[2]),
-        padded_head_dim(head_dim),
-        2 * batch * heads,
-    )
+    roomy = gpu.has_wgmma and head_dim <= 128
+    lengths = (query.shape[2], key.shape[2])
+    dim, slots = padded_head_dim(head_dim), 2 * batch * heads
     count, longest, empty = scheme.centroid_count(dim), max(lengths), query.new_empty
 
     samples = empty((slots, scheme.SAMPLED_TOKENS, dim))
