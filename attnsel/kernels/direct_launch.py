@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-_compiled: dict[Hashable, Any] = {}
+from attnsel.core.cache import BoundedCache
+
+_compiled: BoundedCache[Hashable, Any] = BoundedCache(4096)
 
 
 def launch(
     kernel: Any,
-    grid: tuple[int, int],
+    grid: tuple[int, ...],
     types: Hashable,
     arguments: tuple[object, ...],
     constants: tuple[object, ...],
@@ -18,14 +20,14 @@ def launch(
     fuse: bool = True,
     **options: int,
 ) -> None:
-    """`types` must tell apart the device, each tensor's dtype, and which arguments are None.
+    """`types` must tell apart all that Triton specialises on, since every pointer is aligned.
 
-    Nothing else selects a compiled form: the kernels specialise on no integer, and every pointer
-    is aligned. Triton's search would cost more host time than an image-sized call takes.
+    That is the device, each tensor's dtype, which arguments are None, and any integer that is not
+    in `do_not_specialize`. Triton's search would cost more host time than an image-sized call.
     """
     key = (kernel.fn, types, constants, *options.values())
     compiled = _compiled.get(key)
     if compiled is None:  # always, under the interpreter
-        _compiled[key] = kernel[grid](*arguments, *constants, enable_fp_fusion=fuse, **options)
+        _compiled.put(key, kernel[grid](*arguments, *constants, enable_fp_fusion=fuse, **options))
     else:
-        compiled[(*grid, 1)](*arguments, *constants)
+        compiled[(*grid, 1, 1)[:3]](*arguments, *constants)

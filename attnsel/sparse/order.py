@@ -1,11 +1,13 @@
 """Sorting each head's queries and keys by their nearest centroid, so that a tile's are alike."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.numerics import bound
 from attnsel.kernels.quantise import Statistics
 from attnsel.kernels.scheme import padded_head_dim
@@ -29,6 +31,8 @@ class Sorted(NamedTuple):
     moments: torch.Tensor
     roomy: bool
     """Whether shared memory holds several stages of a loop's loads."""
+    types: Hashable
+    """For `launch`. It has the sizes, as Triton always specialises on what `strided` returns."""
 
     @property
     def dims(self) -> tuple[int, int]:
@@ -36,7 +40,7 @@ class Sorted(NamedTuple):
         return self.query.shape[3], padded_head_dim(self.query.shape[3])
 
 
-@triton.jit(do_not_specialize=["keep_batch", "side", "length", "longest"])
+@triton.jit(do_not_specialize=["Keep", "keep_batch", "side", "length", "longest"])
 def _score_tokens(
     Scores: tl.tensor,  # [B * H, 2 sides, longest]
     X: tl.tuple,
@@ -108,37 +112,38 @@ def sort_tokens(
     dim, slots = padded_head_dim(head_dim), 2 * batch * heads
     count, longest, empty = scheme.centroid_count(dim), max(lengths), query.new_empty
 
+    layouts = ((x.shape, x.stride()) for x in (query, key, value))
+    types = (query.device, query.dtype, keep is None, *layouts)
+
     samples = empty((slots, scheme.SAMPLED_TOKENS, dim))
     moments = empty((slots, centroids.CHUNKS.value, 2, dim), dtype=torch.float32)
-    centroids.sample_tokens[slots, centroids.CHUNKS.value](
-        samples, moments, strided(query), strided(key), found.order, found.counts, *lengths,
-        head_dim, dim,
+    launch(
+        centroids.sample_tokens, moments.shape[:2], types,
+        (samples, moments, strided(query), strided(key), found.order, found.counts, *lengths),
+        (head_dim, dim),
     )  # fmt: skip
     probes = query.new_zeros((slots, 2, count, dim), dtype=torch.bfloat16)
-    centroids.describe_sample[slots, 2](
-        probes,
-        samples,
-        moments,
-        count.bit_length() - 1,
-        dim,
-        num_warps=8,
-        num_stages=2 if roomy else 1,
-    )
+    launch(
+        centroids.describe_sample, (slots, 2), types, (probes, samples, moments),
+        (count.bit_length() - 1, dim), num_warps=8, num_stages=2 if roomy else 1,
+    )  # fmt: skip
 
     scores = empty((slots, longest), dtype=torch.int32)
     for side, (x, mask) in enumerate([(query, None), (key, keep)]):
-        _score_tokens[batch * heads, max(1, 2 * gpu.sm_count // (batch * heads))](
-            scores, strided(x), mask, probes, moments,
-            lengths[1] * (mask is not None and len(mask) > 1), side, lengths[side], longest,
-            count, head_dim, dim,
+        keep_batch = lengths[1] * (mask is not None and len(mask) > 1)
+        launch(
+            _score_tokens, (slots // 2, max(1, 4 * gpu.sm_count // slots)), (types, side),
+            (scores, strided(x), mask, probes, moments, keep_batch, side, lengths[side], longest),
+            (count, head_dim, dim),
             num_warps=8 if dim == 256 else 4, num_stages=3 if roomy else 1 + (dim < 256),
         )  # fmt: skip
     keys = empty((slots, longest), dtype=torch.uint8)
-    grid = (slots, triton.cdiv(longest, scheme.SAMPLED_SCORES))
-    _sort_keys[grid](keys, scores, outliers / longest, longest, num_warps=8)
+    grid = (slots, -(-longest // scheme.SAMPLED_SCORES))
+    launch(_sort_keys, grid, types, (keys, scores, outliers / longest, longest), (), num_warps=8)
     order = keys.argsort(dim=1, stable=True)
     orders = (
         order[side::2, :length].to(torch.int32, memory_format=torch.contiguous_format)
         for side, length in enumerate(lengths)
     )
-    return Sorted(query, key, value, next(orders), next(orders), found.counts, moments, roomy)
+    facts = (found.counts, moments, roomy, types)
+    return Sorted(query, key, value, next(orders), next(orders), *facts)

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.numerics import bound
 from attnsel.sparse import scheme
 from attnsel.sparse.order import Sorted
@@ -93,18 +94,19 @@ def _in_parts(
     """With `tile_keys`, the rows that choose, by tile. Without, the rows that check, by span."""
     query, key, value, query_order, key_order, counts, *_ = tokens
     dim, size, empty = tokens.dims[1], tile_keys or 64, query.new_empty
-    tiles = triton.cdiv(key.shape[2], size)
+    tiles = -(-key.shape[2] // size)
     sizes = (len(query_order), len(samples), tiles if tile_keys else _SPANS)
     outputs = empty((*sizes, dim), dtype=torch.bfloat16 if tile_keys else torch.float32)
     masses = empty(sizes, dtype=torch.float32)
     summaries = torch.empty_like(masses) if tile_keys else None
     rows = 128 if tile_keys and dim < 256 else 64
     needs_order = tile_keys is not None or counts is not None
-    _attend_in_parts[len(samples) // rows, _SPANS, sizes[0]](
-        outputs, masses, summaries, strided(query), strided(key), strided(value),
-        query_order, key_order if needs_order else None, counts, log2_scale,
-        query.shape[2], key.shape[2], samples.start, sizes[2], triton.cdiv(tiles, _SPANS),
-        1 if tile_keys else 3, rows, size, *tokens.dims,
+    launch(
+        _attend_in_parts, (len(samples) // rows, _SPANS, sizes[0]), tokens.types,
+        (outputs, masses, summaries, strided(query), strided(key), strided(value),
+         query_order, key_order if needs_order else None, counts, log2_scale,
+         query.shape[2], key.shape[2], samples.start, sizes[2], -(-tiles // _SPANS)),
+        (1 if tile_keys else 3, rows, size, *tokens.dims),
         num_warps=8 if tile_keys or dim == 256 else 4,
         num_stages=3 if tokens.roomy else 1 + (size * dim <= 64 * 128),
     )  # fmt: skip
@@ -173,12 +175,14 @@ def errors_by_density(
     errors = ranking.worth.new_empty(sizes, dtype=torch.float32)
     at_once = 2 * shape.tile_keys  # their parts take as much memory as k and v
     for first in range(0, scheme.SAMPLE_ROWS, at_once):
-        _try_densities[at_once, batch_heads](
-            errors, *_in_parts(tokens, log2_scale, range(first, first + at_once), shape.tile_keys),
-            strided(ranking.value_means), ranking.worth, ranking.thresholds, tokens.key_counts,
-            tokens.query.shape[2], tokens.key.shape[2], first, tiles,
-            shape.block_rows, shape.tile_keys, *tokens.dims, num_stages=1,
+        parts = _in_parts(tokens, log2_scale, range(first, first + at_once), shape.tile_keys)
+        launch(
+            _try_densities, (at_once, batch_heads), tokens.types,
+            (errors, *parts, strided(ranking.value_means), ranking.worth, ranking.thresholds,
+             tokens.key_counts, tokens.query.shape[2], tokens.key.shape[2], first, tiles),
+            (shape.block_rows, shape.tile_keys, *tokens.dims), num_stages=1,
         )  # fmt: skip
+        del parts  # before the next are made
     return errors.sum(1)
 
 
@@ -212,9 +216,10 @@ def error_of(output: torch.Tensor, tokens: Sorted, log2_scale: float) -> torch.T
     """The relative error of all heads together, on other rows than those that chose."""
     outputs, masses, _ = _in_parts(tokens, log2_scale, range(scheme.SAMPLE_ROWS), None)
     squares = masses.new_empty(2, len(masses) * scheme.SAMPLE_ROWS)
-    _compare_rows[squares.shape[1],](
-        squares, outputs, masses, strided(output), tokens.query_order, output.shape[2],
-        _SPANS, *tokens.dims, num_warps=1,
+    launch(
+        _compare_rows, squares.shape[1:], tokens.types,
+        (squares, outputs, masses, strided(output), tokens.query_order, output.shape[2]),
+        (_SPANS, *tokens.dims), num_warps=1,
     )  # fmt: skip
     error, size = squares.sum(1).unbind()
     return (error / size.clamp_min(1e-30)).sqrt()

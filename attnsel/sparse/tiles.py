@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.numerics import bound, to_half
 from attnsel.kernels.tile_lists import HEADER, TileLists
 from attnsel.sparse import scheme
@@ -188,20 +189,25 @@ def rank(tokens: Sorted, log2_scale: float, shape: Shape, density: float | None)
     blocks, tiles = -(-query_length // shape.block_rows), -(-key_length // shape.tile_keys)
     key_means, value_means = (query.new_empty(batch, heads, tiles, head_dim) for _ in range(2))
     spreads = query.new_empty(batch * heads, tiles, 2, dtype=torch.float32)
-    _summarise[spreads.numel(),](
-        key_means, value_means, spreads, strided(key), strided(value), key_order, counts,
-        tokens.moments, key_length, tiles, shape.tile_keys, *tokens.dims, num_warps=1,
+    launch(
+        _summarise, (spreads.numel(),), tokens.types,
+        (key_means, value_means, spreads, strided(key), strided(value), key_order, counts,
+         tokens.moments, key_length, tiles),
+        (shape.tile_keys, *tokens.dims), num_warps=1,
     )  # fmt: skip
     worth = query.new_empty(batch * heads, blocks, tiles, dtype=torch.int32)
-    _rank[batch * heads * blocks,](
-        worth, strided(query), strided(key_means), spreads, query_order, counts, log2_scale,
-        query_length, key_length, tiles, shape.dense_blocks, shape.dense_tiles,
-        shape.block_rows, shape.tile_keys, *tokens.dims, num_stages=2,
+    launch(
+        _rank, (batch * heads * blocks,), tokens.types,
+        (worth, strided(query), strided(key_means), spreads, query_order, counts, log2_scale,
+         query_length, key_length, tiles, shape.dense_blocks, shape.dense_tiles),
+        (shape.block_rows, shape.tile_keys, *tokens.dims), num_stages=2,
     )  # fmt: skip
     thresholds = worth.new_empty(batch * heads, 1 if density else scheme.DENSITIES)
-    _find_thresholds[tuple(thresholds.shape)](
-        thresholds, worth, counts, float(density or scheme.LOWEST_DENSITY),
-        heads, key_length, blocks, tiles, shape.tile_keys, num_warps=8,
+    lowest_density = float(density or scheme.LOWEST_DENSITY)
+    launch(
+        _find_thresholds, thresholds.shape, tokens.types,
+        (thresholds, worth, counts, lowest_density, heads, key_length, blocks, tiles),
+        (shape.tile_keys,), num_warps=8,
     )  # fmt: skip
     return Ranking(key_means, value_means, worth, thresholds)
 
@@ -268,8 +274,10 @@ def list_tiles(
     lists = empty(items, HEADER.value + tiles + summaries)
     seen = empty((items, 1 + summaries, size), dtype=torch.int8)
     densities = empty(items, dtype=torch.float32)
-    _list_tiles[items,](
-        lists, seen, densities, ranking.worth, ranking.thresholds, errors, tokens.key_counts,
-        allowed**2, *tokens.key.shape[1:3], blocks, tiles, shape.dense_blocks, size, num_warps=1,
+    launch(
+        _list_tiles, (items,), (tokens.types, errors is None),
+        (lists, seen, densities, ranking.worth, ranking.thresholds, errors, tokens.key_counts,
+         allowed**2, *tokens.key.shape[1:3], blocks, tiles, shape.dense_blocks),
+        (size,), num_warps=1,
     )  # fmt: skip
     return TileLists(lists, seen, tokens.query_order), densities
