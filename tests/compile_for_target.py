@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import sys
 
 import torch
@@ -10,6 +11,23 @@ from cross_compile import compile_for, compiled_by
 from attnsel import Sparse
 from attnsel.kernels import variants
 from attnsel.sparse import call, order
+
+
+def idle_barriers(kernel):
+    """Those that no warpgroup is given, so that Triton may reuse their memory."""
+    code = kernel.asm["ttgir"]
+    made = re.findall(r"(%\w+) = ttg.local_alloc .*x1xi64", code)
+    assert bool(made) == ("init_barrier" in code)
+    given = re.findall(r"%\w+", "".join(re.findall(r"ttg.warp_specialize\((.*?)\)", code)))
+    return [name for name in made if name not in given]
+
+
+def note(variant, values, compiled):
+    assert all(kernel.asm["cubin"] for kernel in compiled)
+    shared = max(kernel.metadata.shared for kernel in compiled)
+    idle = [name for kernel in compiled for name in idle_barriers(kernel)]
+    results.append({"variant": variant, "values": values, "shared": shared, "idle": idle})
+
 
 gpu = variants.GpuInfo(sys.argv[1], divmod(int(sys.argv[2]), 10), 128)
 results = []
@@ -23,19 +41,14 @@ for dim, dtype, causal, masked in [
         choices = variants.variants(gpu, dim, values)
         for variant in choices[: 2 if dim == 128 else 1]:  # the fallback at one size is enough
             compiled = compile_for(gpu, variant, dim, dtype, causal, masked, lse=causal)
-            shared = max(kernel.metadata.shared for kernel in compiled)
-            assert all(kernel.asm["cubin"] for kernel in compiled)
-            results.append({"variant": variant.name, "values": values, "shared": shared})
+            note(variant.name, values, compiled)
     if dim == 128 or (dim < 128 and gpu.capability == (8, 9)):
         variant = variants.variants(gpu, dim, "float16")[0]
         compiled = compile_for(gpu, variant, dim, dtype, causal, masked, backward=True)
-        shared = max(kernel.metadata.shared for kernel in compiled)
-        results.append({"variant": compiled[-1].name, "values": "float16", "shared": shared})
+        note(compiled[-1].name, "float16", compiled)
 order.gpu_of = lambda device: gpu
 for dim in (128, 256)[: 1 + (gpu.capability == (8, 6))]:
     variant, tensor = call.choices(gpu, dim, False)[0], torch.zeros(1, 2, 1600, dim).bfloat16()
     arguments = (variant, tensor, tensor, tensor, None, 1.0, Sparse())
-    compiled = compiled_by(gpu, functools.partial(call.attend, *arguments))
-    shared = max(kernel.metadata.shared for kernel in compiled)
-    results.append({"variant": "on tile lists", "values": "int8", "shared": shared})
+    note("on tile lists", "int8", compiled_by(gpu, functools.partial(call.attend, *arguments)))
 print(json.dumps(results))

@@ -1,5 +1,6 @@
 """Every INT8 kernel variant that this machine can run, the GeForce ones included."""
 
+import functools
 import subprocess
 import sys
 
@@ -255,15 +256,24 @@ while True:
 
 @GPU
 @pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("name", FORMATS)
-def test_the_same_bits_while_another_process_preempts_the_kernels(name):
-    tensors = random_qkv(8, 2, 8192, 8192)
-    expected = attnsel.attention(*tensors, backend=name)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_same_bits_while_another_process_preempts_the_kernels(dim):
+    tensors = random_qkv(8, 2, 8192, 8192, dim)
+
+    def trained():  # dQ is summed with atomics
+        query, *leaves = (x.detach().requires_grad_() for x in tensors)
+        output = attnsel.attention(query, *leaves, backend="int8_train")
+        return torch.cat([output, *torch.autograd.grad(output, leaves, tensors[0])])
+
+    names = [*FORMATS, attnsel.Sparse(density=0.5)]
+    calls = {name: functools.partial(attnsel.attention, *tensors, backend=name) for name in names}
+    calls["int8_train"] = trained
+    expected = {name: call() for name, call in calls.items()}
     with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()
-            outputs = (attnsel.attention(*tensors, backend=name) for _ in range(1000))
-            assert sum((each != expected).sum() for each in outputs) == 0
+            for name, call in calls.items():
+                assert sum((call() != expected[name]).sum() for _ in range(300)) == 0, name
             assert other.poll() is None
         finally:
             other.kill()

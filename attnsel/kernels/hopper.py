@@ -43,7 +43,7 @@ def _load_tiles(
             tile += kv_batch_head * sizes.tiles
             arrival, key_scale = filled.index(stage), gl.load(KScale + tile)
             mbarrier.wait(freed.index(stage), phase)
-            if Lists is not None or V.dtype == gl.float16:
+            if key_scales is not None:
                 key_scales.index(stage).store(gl.full([ROWS], key_scale, gl.float32, WARP_LAYOUT))
                 sync_warps()
             mbarrier.expect(arrival, K.block_type.nbytes + V.block_type.nbytes)
@@ -118,10 +118,7 @@ def _attend_rows(
         zeros = gl.zeros([ROWS], gl.float32, ROW_LAYOUT)
         state = (gl.zeros([ROWS, D], gl.float32, LAYOUT), zeros, zeros - float("inf"), stage, phase)
         for index in range(whole):
-            if Lists is None and values.dtype != gl.float16:
-                state = attend_tile(state, own, ring, scales + index, None, None, GROUP)
-            else:  # no registers are left for the scale's address
-                state = attend_tile(state, own, ring, None, None, None, GROUP)
+            state = attend_tile(state, own, ring, scales + index, None, None, GROUP)
         for index in range(whole, needed):
             places = gl.arange(0, N, gl.SliceLayout(0, LOGITS_LAYOUT))[None, :]
             rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)[:, None]
@@ -133,7 +130,7 @@ def _attend_rows(
                 Masks = masks_of(Seen, item, sizes.tiles, sizes.key_length, N)
                 seen = gl.load(Masks + (index - whole) * N + places) != rows * 0
                 weight = log2_weight(gl.load(List + HEADER + index), sizes.key_length, N)
-                state = attend_tile(state, own, ring, None, seen, weight, GROUP)
+                state = attend_tile(state, own, ring, scales, seen, weight, GROUP)
         acc, row_sum, row_max, stage, phase = state
         for _tile in range(needed, streamed):
             stage, phase = skip_tile(ring, stage, phase, GROUP)
@@ -201,9 +198,11 @@ def _fwd_kernel(
     D: gl.constexpr = K.block_type.shape[1]
     queries = gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, D], K.layout)
     keys = gl.allocate_shared_memory(gl.int8, [STAGES, N, D], K.layout)
-    key_scales = gl.allocate_shared_memory(
-        gl.float32, [STAGES, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )
+    if Lists is not None or V.dtype == gl.float16:  # no registers are left for a scale's address
+        PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        key_scales = gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], PLAIN)
+    else:
+        key_scales: gl.constexpr = None  # type: ignore[no-redef]
     value_shape: gl.constexpr = V.block_type.shape
     values = gl.allocate_shared_memory(V.dtype, [STAGES, value_shape[0], value_shape[1]], V.layout)
     filled, freed = barriers(STAGES, 1), barriers(STAGES, GROUPS)
@@ -213,7 +212,11 @@ def _fwd_kernel(
         gl.float8e4nv, [8, N], gl.NVMMASharedLayout(128, 8), one.to(gl.float8e4nv, bitcast=True)
     )
     buffers = (queries, shared_rotation(Q.dtype.element_ty), ones)
-    ring = (keys, key_scales, values, filled, freed, barriers(GROUPS, 1))
+    if V.dtype == gl.float16 and D == 128:
+        batons = barriers(GROUPS, 1)
+    else:
+        batons: gl.constexpr = None  # type: ignore[no-redef]
+    ring = (keys, key_scales, values, filled, freed, batons)
     fence_async_shared()
 
     Query, Output = (Q, q_batch, q_head, q_row), (Out, o_batch, o_head, o_row)

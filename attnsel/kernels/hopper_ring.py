@@ -28,6 +28,10 @@ sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 @gluon.jit
 def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Make none that stays unused, since Triton would give its memory to other data.
+
+    When another process preempts the kernel, the barrier's state then overwrites that data.
+    """
     made = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(made.index(stage), count=ARRIVALS)

@@ -27,15 +27,15 @@ def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 def _await_baton(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, GROUP: gl.constexpr) -> None:
     """The warpgroups start the longest P.V in turns, so that the others' softmax overlaps it."""
     _, _, values, _, _, batons = ring
-    if values.dtype == gl.float16 and values.shape[2] == 128:
+    if batons is not None:
         tiles = stage + phase * values.shape[0] + (1 if GROUP == 0 else 0)
         mbarrier.wait(batons.index(GROUP), tiles & 1)
 
 
 @gluon.jit
 def _pass_baton(ring: gl.tuple, GROUP: gl.constexpr) -> None:
-    _, _, values, _, _, batons = ring
-    if values.dtype == gl.float16 and values.shape[2] == 128:
+    batons = ring[5]
+    if batons is not None:
         mbarrier.arrive(batons.index((GROUP + 1) % GROUPS))
 
 
@@ -55,7 +55,7 @@ def attend_tile(
     state: gl.tuple,
     own: gl.tuple,
     ring: gl.tuple,
-    KeyScale: gl.tensor,  # None if the loader has put it in the ring
+    KeyScale: gl.tensor,  # read only if the ring has no scales
     seen: gl.tensor,
     log2_weight: gl.tensor,
     GROUP: gl.constexpr,
@@ -66,13 +66,13 @@ def attend_tile(
     keys, key_scales, values, filled, freed, _ = ring
     LAYOUT: gl.constexpr = acc.type.layout
 
-    if KeyScale is not None:
+    if key_scales is None:
         key_scale = gl.load(KeyScale)
     mbarrier.wait(filled.index(stage), phase)
     neg_logits = gl.zeros([ROWS, N], gl.int32, LOGITS_LAYOUT)
     key = keys.index(stage).permute([1, 0])
     neg_logits = warpgroup_mma(query, key, neg_logits, use_acc=False, is_async=True)
-    if KeyScale is None:
+    if key_scales is not None:
         key_scale = key_scales.index(stage).load(ROW_LAYOUT)
     neg_logits, scale = warpgroup_mma_wait(0, (neg_logits,)), query_scale * key_scale
     if log2_weight is not None:
