@@ -54,6 +54,18 @@ def test_the_sort_is_the_references():
     assert found[1][0] == 7
 
 
+@pytest.mark.parametrize(
+    "lengths", [(1, 1), (1024, 63), (700, 2049), pytest.param((75600, 9000), marks=pytest.mark.gpu)]
+)
+def test_the_sort_by_centroid_is_stable_and_puts_hidden_tokens_last(lengths):
+    scores = torch.randint(-9, 128, (4, max(lengths)), dtype=torch.int32, device=DEVICE).clamp(-1)
+    for side, length in enumerate(lengths):
+        scores[side::2, length:] = -1
+    for side, found in enumerate(order._orders(scores, lengths, outliers=0)):
+        expected = (scores[side::2, : lengths[side]] % 256).argsort(stable=True)
+        assert torch.equal(found.long(), expected)
+
+
 @pytest.mark.parametrize(("kernel", "dim", "queries", "keys", "masked"), CASES)
 def test_the_choice_and_the_output_are_the_references(kernel, dim, queries, keys, masked):
     variant, scale = KERNELS[kernel](dim), 0.5 * dim**-0.5

@@ -13,6 +13,7 @@ from attnsel.kernels.quantise import Statistics
 from attnsel.kernels.scheme import padded_head_dim
 from attnsel.kernels.variants import gpu_of
 from attnsel.sparse import centroids, scheme
+from attnsel.sparse.byte_sort import BINS, CHUNK, place_tokens
 from attnsel.sparse.centroids import frame_of, framed, half_squares
 from attnsel.sparse.tokens import SAMPLED_SCORES, load_rows, operand, scattered, strided, threshold
 
@@ -86,15 +87,42 @@ def _score_tokens(
 
 
 @triton.jit(do_not_specialize=["longest"])
-def _sort_keys(Keys: tl.tensor, Scores: tl.tensor, share: tl.float32, longest: tl.int32) -> None:
+def _bin_tokens(
+    Bytes: tl.tensor,
+    Histograms: tl.tensor,
+    Scores: tl.tensor,
+    share: tl.float32,
+    longest: tl.int32,
+) -> None:
     """A byte: below 127 for the rarest `share`, then by centroid, and 255 for the hidden."""
-    start, index = tl.program_id(0).to(tl.int64) * longest, tl.arange(0, SAMPLED_SCORES)
-    ordinary = threshold(tl.load(Scores + start + scattered(index, longest)), share)
-    rows = tl.program_id(1) * SAMPLED_SCORES + index
-    scores = tl.load(Scores + start + rows, rows < longest)
-    by_rarity = 126 - tl.minimum(scores - ordinary >> 19, 126)
-    keys = tl.where((scores > ordinary) & (share > 0), by_rarity, 127 + (scores & 127))
-    tl.store(Keys + start + rows, tl.where(scores < 0, 255, keys).to(tl.uint8), rows < longest)
+    slot, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(longest, CHUNK)
+    Scores += slot * longest
+    ordinary = threshold(tl.load(Scores + scattered(tl.arange(0, SAMPLED_SCORES), longest)), share)
+    for chunk in range(bound(tl.program_id(1)), bound(chunks), bound(tl.num_programs(1))):
+        rows = chunk * CHUNK + tl.arange(0, CHUNK)
+        scores = tl.load(Scores + rows, rows < longest, other=-1)
+        by_rarity = 126 - tl.minimum(scores - ordinary >> 19, 126)
+        found = tl.where((scores > ordinary) & (share > 0), by_rarity, 127 + (scores & 127))
+        found = tl.where(scores < 0, 255, found)
+        tl.store(Bytes + slot * chunks * CHUNK + rows, found.to(tl.uint8))
+        Histogram = Histograms + (slot * chunks + chunk) * BINS + tl.arange(0, BINS)
+        tl.store(Histogram, tl.histogram(found, BINS))
+
+
+def _orders(
+    scores: torch.Tensor, lengths: tuple[int, int], outliers: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    (slots, longest), types, empty = scores.shape, scores.device, scores.new_empty
+    chunks = -(-longest // CHUNK.value)
+    binned = (
+        empty((slots, chunks, CHUNK.value), dtype=torch.uint8),
+        empty(slots, chunks, BINS.value),
+    )
+    arguments = (*binned, scores, outliers / longest, longest)
+    launch(_bin_tokens, (slots, -(-chunks // 8)), types, arguments, (), num_warps=8)
+    orders = empty(slots // 2, lengths[0]), empty(slots // 2, lengths[1])
+    launch(place_tokens, (slots, chunks), types, (*orders, *binned, *lengths), (), num_warps=2)
+    return orders
 
 
 def sort_tokens(
@@ -137,13 +165,5 @@ def sort_tokens(
             (count, head_dim, dim),
             num_warps=8 if dim == 256 else 4, num_stages=3 if roomy else 1 + (dim < 256),
         )  # fmt: skip
-    keys = empty((slots, longest), dtype=torch.uint8)
-    grid = (slots, -(-longest // scheme.SAMPLED_SCORES))
-    launch(_sort_keys, grid, types, (keys, scores, outliers / longest, longest), (), num_warps=8)
-    order = keys.argsort(dim=1, stable=True)
-    orders = (
-        order[side::2, :length].to(torch.int32, memory_format=torch.contiguous_format)
-        for side, length in enumerate(lengths)
-    )
-    facts = (found.counts, moments, roomy, types)
-    return Sorted(query, key, value, next(orders), next(orders), *facts)
+    orders = _orders(scores, lengths, outliers)
+    return Sorted(query, key, value, *orders, found.counts, moments, roomy, types)

@@ -188,7 +188,7 @@ def errors_by_density(
 
 @triton.jit(do_not_specialize=["query_length"])
 def _compare_rows(
-    Squares: tl.tensor,  # [2, B * H * SAMPLE_ROWS]: of the error, and of the exact row
+    Norms: tl.tensor,  # [2, B * H * SAMPLE_ROWS]: of the error, and of the exact row
     Outputs: tl.tensor,
     Masses: tl.tensor,
     Out: tl.tuple,
@@ -208,18 +208,19 @@ def _compare_rows(
     QueryOrder += batch_head * query_length
     actual = load_sorted(Out, QueryOrder, batch_head, place, query_length, HEAD_DIM, D)
     difference = actual.to(tl.float32) - exact[None, :]
-    tl.store(Squares + index, tl.sum(difference * difference))
-    tl.store(Squares + tl.num_programs(0) + index, tl.sum(exact * exact, 0))
+    tl.store(Norms + index, tl.sqrt(tl.sum(difference * difference)))
+    tl.store(Norms + tl.num_programs(0) + index, tl.sqrt(tl.sum(exact * exact, 0) + 1e-32))
 
 
 def error_of(output: torch.Tensor, tokens: Sorted, log2_scale: float) -> torch.Tensor:
     """The relative error of all heads together, on other rows than those that chose."""
     outputs, masses, _ = _in_parts(tokens, log2_scale, range(scheme.SAMPLE_ROWS), None)
-    squares = masses.new_empty(2, len(masses) * scheme.SAMPLE_ROWS)
+    norms = masses.new_empty(2, len(masses) * scheme.SAMPLE_ROWS)
     launch(
-        _compare_rows, squares.shape[1:], tokens.types,
-        (squares, outputs, masses, strided(output), tokens.query_order, output.shape[2]),
+        _compare_rows, norms.shape[1:], tokens.types,
+        (norms, outputs, masses, strided(output), tokens.query_order, output.shape[2]),
         (_SPANS, *tokens.dims), num_warps=1,
     )  # fmt: skip
-    error, size = squares.sum(1).unbind()
-    return (error / size.clamp_min(1e-30)).sqrt()
+    totals: torch.Tensor = torch.linalg.vector_norm(norms, dim=1)
+    error, size = totals.unbind()
+    return error / size
