@@ -57,13 +57,21 @@ def worst_error(tensors, gradient=None, mask=None, function=None, **options):
     return max(error(x.double() / size, y / size) for x, y in zip(actual, expected, strict=True))
 
 
-@pytest.mark.parametrize("dim", [40, 128])
-@pytest.mark.parametrize("gpu", GPUS)
-def test_the_kernels_do_the_reference_arithmetic(gpu, dim):
-    tensors = random_qkv(1, 1, 70, 256, dim, torch.float16)
+@pytest.mark.parametrize(
+    ("gpu", "queries", "keys", "dim"),
+    [
+        *((gpu, 70, 256, dim) for gpu in BACKWARDS for dim in (40, 128)),
+        # Longer than one run of biased products.
+        ("geforce", 1100, 64, 128),
+        ("geforce", 20, 2200, 64),
+    ],
+)
+def test_the_kernels_do_the_reference_arithmetic(gpu, queries, keys, dim):
+    tensors = random_qkv(1, 1, queries, keys, dim, torch.float16)
     gradient, tile = torch.randn_like(tensors[0]), 64 if gpu == "geforce" else 128
     output, *actual = results(kernel_on(gpu), tensors, None, {}, gradient)
-    expected = reference_backward.gradients(*tensors, output.detach(), gradient, dim**-0.5, tile)
+    twin = reference_backward.hopper_gradients if gpu == "hopper" else reference_backward.gradients
+    expected = twin(*tensors, output.detach(), gradient, dim**-0.5, tile)
     exact = gradients(tensors, gradient, None, math_attention)
     for got, wanted, unrounded in zip(actual, expected, exact, strict=True):
         assert error(got, wanted) < error(wanted, unrounded) / 3
@@ -133,6 +141,15 @@ def test_hard_inputs(case, kernel):
     is_like_theirs = ON_GPU and case in ("value-mean", "each-query-its-own-key")
     theirs = worst_error(tensors, gradient, function=sdpa) if is_like_theirs else 0
     assert worst_error(tensors, gradient, function=kernel) < max(0.06, 2 * theirs)
+
+
+@pytest.mark.gpu
+def test_an_even_tail_behind_one_loud_gradient_is_not_rounded_away():
+    query, key, value = random_qkv(1, 1, 75600, 64, 128)
+    gradient = torch.randn_like(query)
+    query[:, :, 1:], gradient[:, :, 1:] = query[:, :, 1:2].clone(), gradient[:, :, 1:2].clone()
+    gradient[:, :, 0] *= 1e6
+    assert worst_error((query, key, value), gradient, function=kernel_on("geforce")) < 0.03
 
 
 def test_a_float16_loss_scale_changes_nothing_until_it_overflows(kernel):

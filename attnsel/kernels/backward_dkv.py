@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels.backward_tile import (
+    RUN,
     TILE,
     accumulate,
-    narrowed,
     products,
     row_offsets,
+    settled,
     store_unrotated,
-    zero_sums,
+    zero_sum,
 )
 from attnsel.kernels.numerics import STRIDE_UNIT, bound
 from attnsel.kernels.rotation import WIDTH
@@ -23,28 +24,34 @@ def _sum_tiles(
     queries: tl.tuple,
     first: tl.tensor,
     last: tl.tensor,
+    TURN: tl.constexpr,
     DIAGONAL: tl.constexpr,
 ) -> tl.tuple:
     """A query's steps cannot leave a sum over queries, so they are folded into its weights."""
     key, value, key_scale, value_scale = own
     QRows, QColumns, GRows, GColumns, Vectors = queries
     D: tl.constexpr = key.shape[1]
-    places = tl.arange(0, TILE)
-    for tile in tl.range(bound(first), bound(last), num_stages=1 if DIAGONAL else None):
-        start = tl.cast(tile, tl.int64) * (TILE * D)
-        Vector = Vectors + tile * (3 * TILE) + places[None, :]
-        query_step = tl.load(Vector)
-        logits = tl.fma(
-            products(key, QRows + start), query_step * key_scale, tl.load(Vector + TILE)
-        )
-        weights = tl.exp2(logits)  # P times the gradient's step
-        if DIAGONAL:
-            weights = tl.where(places[:, None] <= places[None, :], weights, 0.0)
-        p = narrowed(weights, 1.0)
-        neg_delta = tl.load(Vector + 2 * TILE)
-        weights *= tl.fma(products(value, GRows + start), query_step * value_scale, neg_delta)
-        sums = accumulate(sums, p, narrowed(weights, 1.0), GColumns + start, QColumns + start)
-    return sums
+    dv, dk = sums
+    places = tl.arange(0, TURN)[None, :]
+    first, last = tl.cast(first, tl.int32) * (TILE // TURN), last * (TILE // TURN)
+    for run in tl.range(bound(first), bound(last), RUN, num_stages=1):
+        end = tl.minimum(run + RUN, last)
+        for turn in tl.range(run, bound(end), num_stages=1 if DIAGONAL else None):
+            start = tl.cast(turn, tl.int64) * (TURN * D)
+            Vector = Vectors + turn * (3 * TURN) + places
+            query_step = tl.load(Vector)
+            logits = products(key, QRows + start, TURN)
+            # P times the gradient's step.
+            weights = tl.exp2(tl.fma(logits, query_step * key_scale, tl.load(Vector + TURN)))
+            if DIAGONAL:
+                seen = tl.arange(0, TILE)[:, None] <= places + (turn - first) * TURN
+                weights = tl.where(seen, weights, 0.0)
+            dv = accumulate(dv, weights, 1.0, GColumns + start)
+            dp, neg_delta = products(value, GRows + start, TURN), tl.load(Vector + 2 * TURN)
+            weights *= tl.fma(dp, query_step * value_scale, neg_delta)
+            dk = accumulate(dk, weights, 1.0, QColumns + start)
+        dv, dk = settled(dv), settled(dk)
+    return dv, dk
 
 
 @triton.jit(
@@ -79,6 +86,7 @@ def bwd_kernel_dkv(
     HEAD_DIM: tl.constexpr,
     D: tl.constexpr,
     N: tl.constexpr,
+    TURN: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program sums over all the heads of a group, so there are no atomics."""
@@ -94,15 +102,15 @@ def bwd_kernel_dkv(
     key_scale, value_scale = tl.load(KScale + scales) * log2_scale, tl.load(VScale + scales)
     own = (tl.load(K + offsets), tl.load(V + offsets), key_scale, value_scale)
 
-    sums = zero_sums(D)
+    sums = (zero_sum(D), zero_sum(D))
     for member in range(bound(group)):
         place = (batch_head.to(tl.int64) * group + member) * blocks
         start = place * (TILE * D)
         vectors = Vectors + place * (3 * TILE)
         queries = (QRows + start, QColumns + start, GRows + start, GColumns + start, vectors)
         if CAUSAL:
-            sums = _sum_tiles(sums, own, queries, block, tl.minimum(block + 1, blocks), True)
-        sums = _sum_tiles(sums, own, queries, block + 1 if CAUSAL else 0, blocks, False)
+            sums = _sum_tiles(sums, own, queries, block, tl.minimum(block + 1, blocks), TURN, True)
+        sums = _sum_tiles(sums, own, queries, block + 1 if CAUSAL else 0, blocks, TURN, False)
 
     rows = block * TILE + tl.arange(0, TILE)
     present = rows < count
@@ -110,5 +118,5 @@ def bwd_kernel_dkv(
         rows = tl.load(Order + batch.to(tl.int64) * key_length + rows, present, other=0)
     starts = (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
     factor = 1 / WIDTH + tl.load(NonFinite + batch_head)
-    store_unrotated(DK + starts, present, sums[1], factor * scale, HEAD_DIM)
-    store_unrotated(DV + starts, present, sums[0], factor, HEAD_DIM)
+    store_unrotated(DK + starts, present, sums[1][0], factor * scale, HEAD_DIM)
+    store_unrotated(DV + starts, present, sums[0][0], factor, HEAD_DIM)

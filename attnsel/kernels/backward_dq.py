@@ -9,14 +9,15 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels.backward_tile import (
+    RUN,
     TILE,
     accumulate,
-    narrowed,
     products,
     quantised_rows,
+    settled,
     store_operand,
     store_unrotated,
-    zero_sums,
+    zero_sum,
 )
 from attnsel.kernels.numerics import STRIDE_UNIT, bound
 
@@ -33,26 +34,29 @@ def _sum_tiles(
     N: tl.constexpr,
 ) -> tl.tuple:
     """dP and delta count in units of the row's gradient step."""
-    sums, residual = state
+    mean_key, dq, residual = state
     query, gradient, query_scale, lse, delta = own
     K, KColumns, KScale, V, VScale = keys
     D: tl.constexpr = query.shape[1]
-    for tile in tl.range(bound(first), bound(last), num_stages=1 if MASKED else None):
-        start = tl.cast(tile, tl.int64) * (TILE * D)
-        key_scale, value_scale = (
-            tl.load(KScale + tile // (N // TILE)),
-            tl.load(VScale + tile // (N // TILE)),
-        )
-        slope = (query_scale * key_scale)[:, None]
-        weights = tl.exp2(tl.fma(products(query, K + start), slope, -lse[:, None]))
-        if MASKED:
-            seen = (tl.arange(0, TILE) + tile * TILE)[None, :] < visible[:, None]
-            weights = tl.where(seen, weights, 0.0)
-        p = narrowed(weights, key_scale)
-        weights *= tl.fma(products(gradient, V + start), value_scale, -delta[:, None])
-        residual += tl.sum(weights, 1)
-        sums = accumulate(sums, p, narrowed(weights, key_scale), KColumns + start, KColumns + start)
-    return sums, residual
+    for run in tl.range(bound(first), bound(last), RUN, num_stages=1):
+        end = tl.minimum(run + RUN, last)
+        for tile in tl.range(run, bound(end), num_stages=1 if MASKED else None):
+            start = tl.cast(tile, tl.int64) * (TILE * D)
+            key_scale, value_scale = (
+                tl.load(KScale + tile // (N // TILE)),
+                tl.load(VScale + tile // (N // TILE)),
+            )
+            slope = (query_scale * key_scale)[:, None]
+            weights = tl.exp2(tl.fma(products(query, K + start, TILE), slope, -lse[:, None]))
+            if MASKED:
+                seen = (tl.arange(0, TILE) + tile * TILE)[None, :] < visible[:, None]
+                weights = tl.where(seen, weights, 0.0)
+            ds = weights * tl.fma(products(gradient, V + start, TILE), value_scale, -delta[:, None])
+            residual += tl.sum(ds, 1)
+            mean_key = accumulate(mean_key, weights, key_scale, KColumns + start)
+            dq = accumulate(dq, ds, key_scale, KColumns + start)
+        mean_key, dq = settled(mean_key), settled(dq)
+    return mean_key, dq, residual
 
 
 @triton.jit(
@@ -67,7 +71,7 @@ def bwd_kernel_dq(
     QColumns: tl.tensor,
     GRows: tl.tensor,
     GColumns: tl.tensor,
-    Vectors: tl.tensor,  # [B * H * blocks, 3, TILE]
+    Vectors: tl.tensor,  # [B * H * turns, 3, TURN]
     NonFinite: tl.tensor,  # [B * Hkv]: zero, or NaN
     K: tl.tensor,
     KScale: tl.tensor,
@@ -95,6 +99,7 @@ def bwd_kernel_dq(
     HEAD_DIM: tl.constexpr,
     D: tl.constexpr,
     N: tl.constexpr,  # keys that share a scale
+    TURN: tl.constexpr,  # queries that the second kernel takes at a time
     CAUSAL: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(query_length, TILE)
@@ -117,8 +122,8 @@ def bwd_kernel_dq(
     query, query_step = quantised_rows(tl.load(Q + channels, is_there, other=0.0))
     delta /= gradient_step
     place = batch_head.to(tl.int64) * blocks + block
-    store_operand(QRows + place * (TILE * D), QColumns + place * (TILE * D), query)
-    store_operand(GRows + place * (TILE * D), GColumns + place * (TILE * D), gradient)
+    store_operand(QRows + place * (TILE * D), QColumns + place * (TILE * D), query, TURN)
+    store_operand(GRows + place * (TILE * D), GColumns + place * (TILE * D), gradient, TURN)
     lse = tl.load(Lse + batch_head.to(tl.int64) * query_length + rows, present, other=float("inf"))
 
     count = key_length if Counts is None else tl.load(Counts + batch)
@@ -133,15 +138,16 @@ def bwd_kernel_dq(
     start = first * (N * D)
     keys = (K + start, KColumns + start, KScale + first, V + start, VScale + first)
     own = (query, gradient, query_step * log2_scale, lse, delta)
-    state = (zero_sums(D), tl.zeros([TILE], tl.float32))
+    state = (zero_sum(D), zero_sum(D), tl.zeros([TILE], tl.float32))
     state = _sum_tiles(state, own, keys, 0, whole, visible, False, N)
-    sums, residual = _sum_tiles(state, own, keys, whole, needed, visible, True, N)
-    mean_key, dq = sums
+    mean_key, dq, residual = _sum_tiles(state, own, keys, whole, needed, visible, True, N)
+    mean_key, dq = mean_key[0], dq[0]
 
-    Vectors += place * (3 * TILE) + tl.arange(0, TILE)
+    index = tl.arange(0, TILE)
+    Vectors += place * (3 * TILE) + index // TURN * (3 * TURN) + index % TURN
     tl.store(Vectors, query_step)
-    tl.store(Vectors + TILE, tl.log2(gradient_step) - lse)
-    tl.store(Vectors + 2 * TILE, -(delta + residual) * query_step)
+    tl.store(Vectors + TURN, tl.log2(gradient_step) - lse)
+    tl.store(Vectors + 2 * TURN, -(delta + residual) * query_step)
     # INT8 has no NaN, so it reaches the gradients from here.
     non_finite = 0.0 * (delta + residual + query_step)
     tl.store(NonFinite + kv_batch_head + 0 * rows, non_finite, non_finite != 0)

@@ -3,13 +3,16 @@
 import triton
 import triton.language as tl
 
-from attnsel.kernels.numerics import FLOAT_BIAS, INTERPRETED, to_half, to_int8
+from attnsel.kernels.numerics import FLOAT_BIAS, INTERPRETED, biased_dot, to_half, to_int8
 from attnsel.kernels.portable_weights import operand_order
 from attnsel.kernels.rotation import WIDTH, hadamard, rotate, rotation_matrix, row_steps
 from attnsel.kernels.scheme import BACKWARD_TILE
 
 TILE = tl.constexpr(BACKWARD_TILE)
 CHANNELS = tl.constexpr(32)  # of each product that is summed over a tile
+# Products that are added before their biases are taken out. A longer run would round away a
+# faint tail behind one large weight.
+RUN = tl.constexpr(32)
 
 
 @triton.jit
@@ -26,55 +29,72 @@ def quantised_rows(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_operand(Rows: tl.tensor, Columns: tl.tensor, x: tl.tensor) -> None:
+def store_operand(Rows: tl.tensor, Columns: tl.tensor, x: tl.tensor, TURN: tl.constexpr) -> None:
     """An INT8 operand must be contiguous along the summed axis, so it is kept both ways."""
     D: tl.constexpr = x.shape[1]
     tl.store(Rows + row_offsets(D), x)
-    offsets = tl.arange(0, D)[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    rows = tl.arange(0, TILE)[None, :]
+    offsets = (rows // TURN * D + tl.arange(0, D)[:, None]) * TURN + rows % TURN
     tl.store(Columns + offsets, operand_order(tl.trans(x)))
 
 
 @triton.jit
-def products(own: tl.tensor, Rows: tl.tensor) -> tl.tensor:
-    """[own rows, the tile's rows], in float32."""
-    other = tl.load(Rows + row_offsets(own.shape[1]))
+def products(own: tl.tensor, Rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """[own rows, COUNT other rows], in float32."""
+    D: tl.constexpr = own.shape[1]
+    other = tl.load(Rows + tl.arange(0, COUNT)[:, None] * D + tl.arange(0, D)[None, :])
     return tl.dot(own, tl.trans(other), out_dtype=tl.int32).to(tl.float32)
 
 
 @triton.jit
-def zero_sums(D: tl.constexpr) -> tl.tuple:
-    """Two [TILE, D] sums, each in parts of CHANNELS."""
-    sums = ()
+def zero_sum(D: tl.constexpr) -> tl.tuple:
+    """A [TILE, D] sum in parts of CHANNELS, and how many times each row holds FLOAT_BIAS."""
+    parts = ()
     for _ in tl.static_range(D // CHANNELS):
-        sums += (tl.zeros([TILE, CHANNELS], tl.float32),)  # type: ignore[assignment]
-    return sums, sums
+        parts += (tl.zeros([TILE, CHANNELS], tl.float32),)  # type: ignore[assignment]
+    return parts, tl.zeros([TILE], tl.float32)
 
 
 @triton.jit
-def narrowed(weights: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """In INT8 with a step for each row, and `scale` times those steps."""
-    step = tl.maximum(tl.max(tl.abs(weights), 1) * (1 / 127), 1e-37)
-    levels = tl.fma(weights, (1.0 / step)[:, None], FLOAT_BIAS).to(tl.int32, bitcast=True)
-    return operand_order(levels).to(tl.int8), (step * scale)[:, None]
-
-
-@triton.jit
-def _add_product(total: tl.tensor, weights: tl.tuple, Columns: tl.tensor) -> tl.tensor:
-    offsets = tl.arange(0, CHANNELS)[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    product = tl.dot(weights[0], tl.trans(tl.load(Columns + offsets)), out_dtype=tl.int32)
-    return tl.fma(product.to(tl.float32), weights[1], total)
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """Of a normal number, without the instructions that a division spends on the others."""
+    if INTERPRETED:
+        return 1.0 / x
+    else:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
 
 
 @triton.jit
 def accumulate(
-    sums: tl.tuple, p: tl.tuple, ds: tl.tuple, PColumns: tl.tensor, DSColumns: tl.tensor
+    total: tl.tuple, weights: tl.tensor, scale: tl.tensor, Columns: tl.tensor
 ) -> tl.tuple:
-    """Add the products of the narrowed P and dS, each with its operand, to the pair of sums."""
-    of_p, of_ds = (), ()
-    for part in tl.static_range(len(sums[0])):
-        of_p += (_add_product(sums[0][part], p, PColumns + part * CHANNELS * TILE),)  # type: ignore[assignment]
-        of_ds += (_add_product(sums[1][part], ds, DSColumns + part * CHANNELS * TILE),)  # type: ignore[assignment]
-    return of_p, of_ds
+    """Add `scale` times the product of the weights, in INT8 with a step for each row.
+
+    It is added with its bias, which saves a conversion of every element.
+    """
+    parts, biases = total
+    COUNT: tl.constexpr = weights.shape[1]
+    step = tl.maximum(tl.max(tl.abs(weights), 1) * (1 / 127), 1e-37)
+    levels = tl.fma(weights, _reciprocal(step)[:, None], FLOAT_BIAS).to(tl.int32, bitcast=True)
+    levels, step = operand_order(levels).to(tl.int8), step * scale
+    Columns += tl.arange(0, CHANNELS)[:, None] * COUNT + tl.arange(0, COUNT)[None, :]
+    added = ()
+    for part in tl.static_range(len(parts)):
+        product = biased_dot(levels, tl.trans(tl.load(Columns + part * CHANNELS * COUNT)))
+        added += (tl.fma(product.to(tl.float32, bitcast=True), step[:, None], parts[part]),)  # type: ignore[assignment]
+    return added, biases + step
+
+
+@triton.jit
+def settled(total: tl.tuple) -> tl.tuple:
+    """The same sum, without the biases."""
+    parts, biases = total
+    plain = ()
+    for part in tl.static_range(len(parts)):
+        plain += (tl.fma(biases[:, None], -FLOAT_BIAS, parts[part]),)  # type: ignore[assignment]
+    return plain, tl.zeros_like(biases)
 
 
 @triton.jit

@@ -33,6 +33,13 @@ def bound(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def biased_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The bits of the float that is FLOAT_BIAS plus the product."""
+    start = tl.full([a.shape[0], b.shape[1]], FLOAT_BIAS_BITS, tl.int32)
+    return tl.dot(a, b, start, out_dtype=tl.int32)
+
+
+@triton.jit
 def to_e4m3(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         magnitude = (tl.minimum(tl.abs(x), 448.0) * 2.0**-120).to(tl.int32, bitcast=True)

@@ -15,6 +15,7 @@ from attnsel.kernels.numerics import (
     STEEPEST_SLOPE,
     STRIDE_UNIT,
     TRITON,
+    biased_dot,
     bound,
     rough_log2,
     to_half,
@@ -55,22 +56,15 @@ def tiling(has_wgmma: bool, dim: int, values: ValueFormat) -> Tiling:
 
 
 @triton.jit
-def _biased_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """The bits of the float that is FLOAT_BIAS plus the product."""
-    start = tl.full([a.shape[0], b.shape[1]], FLOAT_BIAS_BITS, tl.int32)
-    return tl.dot(a, b, start, out_dtype=tl.int32)
-
-
-@triton.jit
 def _neg_logits(
     query: tl.tensor, Tile: tl.tensor, N: tl.constexpr, HALVES: tl.constexpr
 ) -> tl.tensor:
     """Biased, [rows, N]."""
     D: tl.constexpr = query.shape[1]
     Tile = Tile + tl.arange(0, N // 2 if HALVES else N)[:, None] * D + tl.arange(0, D)[None, :]
-    logits = _biased_dot(query, tl.trans(tl.load(Tile)))
+    logits = biased_dot(query, tl.trans(tl.load(Tile)))
     if HALVES:
-        others = _biased_dot(query, tl.trans(tl.load(Tile + N // 2 * D)))
+        others = biased_dot(query, tl.trans(tl.load(Tile + N // 2 * D)))
         logits = tl.join(logits, others).permute(0, 2, 1).reshape(query.shape[0], N)
     return logits
 

@@ -12,11 +12,11 @@ from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.quantise import aligned, key_means, quantise, wide_strides
 from attnsel.kernels.saved import Gradients, Saved, empty_gradients
 from attnsel.kernels.scheme import BACKWARD_TILE as TILE
-from attnsel.kernels.scheme import Scheme
+from attnsel.kernels.scheme import Scheme, queries_per_turn
 
 
 def _columns(rows: torch.Tensor) -> torch.Tensor:
-    """As `store_operand` writes them."""
+    """As `store_operand` writes them, for turns of TILE."""
     tiles = rows.view(-1, TILE // 16, 2, 4, 2, rows.shape[1])
     return tiles.permute(0, 5, 1, 3, 2, 4).contiguous()
 
@@ -40,8 +40,8 @@ def backward(
         values.key_counts, scale, values.log2_scale,
         heads, kv_heads, query_length, key_length, values.tiles,
     )  # fmt: skip
-    constants = (head_dim, dim, formats.keys_per_tile, causal)
-    run = functools.partial(launch, constants=constants, fuse=False)
+    constants = (head_dim, dim, formats.keys_per_tile, queries_per_turn(dim), causal)
+    run = functools.partial(launch, constants=constants, fuse=False, num_stages=3)
 
     dq, dk, dv = empty_gradients(saved)
     strided = (query, output, gradient, dq)
@@ -53,10 +53,9 @@ def backward(
         *strided,
         *strides,
     )
-    run(bwd_kernel_dq, (blocks, 1), values.types, (*shared, *own), num_stages=3)
+    run(bwd_kernel_dq, (blocks, 1), values.types, (*shared, *own))
 
     grid = (batch * kv_heads * -(-key_length // TILE), 1)
-    stages = 3 if dim == 64 else 2  # so that two blocks fit a GeForce multiprocessor
     own = (values.order, dk, dv, *wide_strides(dk))
-    run(bwd_kernel_dkv, grid, values.types, (*shared, *own), num_stages=stages)
+    run(bwd_kernel_dkv, grid, values.types, (*shared, *own))
     return dq, dk, dv

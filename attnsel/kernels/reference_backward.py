@@ -23,13 +23,16 @@ def _as_key(x: torch.Tensor, keys_per_tile: int) -> tuple[torch.Tensor, torch.Te
     return rounded * (2 / scheme.ROTATION_WIDTH), mean
 
 
-def _product(weights: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
+def _unrotated(x: torch.Tensor) -> torch.Tensor:
+    groups = x.reshape(*x.shape[:-1], -1, scheme.ROTATION_WIDTH)
+    return (groups @ rotation().to(x).T).flatten(-2)
+
+
+def _product(weights: torch.Tensor, operand: torch.Tensor, tile: int) -> torch.Tensor:
     """With a step for each row of each tile of the weights, and the rotation undone."""
-    length, tile = weights.shape[-1], scheme.BACKWARD_TILE
+    length = weights.shape[-1]
     tiles = F.pad(weights, (0, -length % tile)).unflatten(-1, (-1, tile))
-    rotated = torch.mul(*_rounded(tiles, (-1,))).flatten(-2)[..., :length] @ operand
-    groups = rotated.reshape(*rotated.shape[:-1], -1, scheme.ROTATION_WIDTH)
-    return (groups @ rotation().to(rotated).T).flatten(-2)
+    return _unrotated(torch.mul(*_rounded(tiles, (-1,))).flatten(-2)[..., :length] @ operand)
 
 
 def weights(
@@ -49,7 +52,7 @@ def gradients(
     scale: float,
     keys_per_tile: int,
 ) -> list[torch.Tensor]:
-    """dQ, dK and dV, in float32."""
+    """The portable backward's dQ, dK and dV, in float32."""
     q, query_step = _rounded(rotate(query.float()), (-1,))
     g, gradient_step = _rounded(rotate(gradient.float()), (-1,))
     (k, _), (v, value_mean) = _as_key(key, keys_per_tile), _as_key(value, keys_per_tile)
@@ -57,7 +60,26 @@ def gradients(
     estimate = (gradient * (output - value_mean)).sum(-1, keepdim=True)
     rough = p * (dp - estimate)
     residual = rough.sum(-1, keepdim=True)
-    dq = (_product(rough, k) - residual * _product(p, k)) * scale
-    dk = _product(((rough - p * residual) * query_step).mT, q) * (scale / scheme.ROTATION_WIDTH)
-    dv = _product((p * gradient_step).mT, g) / scheme.ROTATION_WIDTH
+    tile, turn = scheme.BACKWARD_TILE, scheme.queries_per_turn(q.shape[-1])
+    dq = (_product(rough, k, tile) - residual * _product(p, k, tile)) * scale
+    ds = (rough - p * residual) * query_step
+    dk = _product(ds.mT, q, turn) * (scale / scheme.ROTATION_WIDTH)
+    dv = _product((p * gradient_step).mT, g, turn) / scheme.ROTATION_WIDTH
     return [each[..., : query.shape[-1]] for each in (dq, dk, dv)]
+
+
+def hopper_gradients(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    output: torch.Tensor,
+    gradient: torch.Tensor,
+    scale: float,
+    keys_per_tile: int,
+) -> list[torch.Tensor]:
+    """The Hopper backward's. Only P, and the K in dQ, come from integers."""
+    p = weights(query, key, scale, keys_per_tile).to(query.dtype).float()
+    q, v, g = query.float(), value.float(), gradient.float()
+    ds = (p * (g @ v.mT - (g * output).sum(-1, keepdim=True))).to(query.dtype).float()
+    dq = _unrotated(ds @ _as_key(key, keys_per_tile)[0])[..., : query.shape[-1]]
+    return [dq * scale, ds.mT @ q * scale, p.mT @ g]

@@ -53,6 +53,11 @@ def padded_head_dim(head_dim: int) -> int:
     return max(ROTATION_WIDTH, 1 << (head_dim - 1).bit_length())
 
 
+def queries_per_turn(dim: int) -> int:
+    """In the portable dK and dV. So few that nothing spills, and two blocks fit a GeForce SM."""
+    return 4096 // dim
+
+
 def key_sample_stride(key_length: int) -> int:
     """K's mean is taken over 512 to 1023 keys. Softmax ignores the shift, so near will do."""
     return max(1, key_length // 512)
