@@ -153,7 +153,7 @@ def sort_tokens(
     probes = query.new_zeros((slots, 2, count, dim), dtype=torch.bfloat16)
     launch(
         centroids.describe_sample, (slots, 2), types, (probes, samples, moments),
-        (count.bit_length() - 1, dim), num_warps=8, num_stages=2 if roomy else 1,
+        (count.bit_length() - 1, dim), num_warps=8, num_stages=2 if dim < 256 else 1,
     )  # fmt: skip
 
     scores = empty((slots, longest), dtype=torch.int32)

@@ -88,6 +88,17 @@ def _attend_in_parts(
         _store_part(Outputs, Masses, starts + tl.program_id(1), (acc, total, top))
 
 
+def _tiling(roomy: bool, dim: int, tile_keys: int | None) -> tuple[int, int, int]:
+    """Rows, warps and stages."""
+    if dim == 256:
+        return 64, 8, 1
+    if roomy:
+        return (128, 8, 3) if tile_keys and dim == 128 else (64, 4, 3)
+    if tile_keys:
+        return 128, 8, 1 + (tile_keys * dim <= 64 * 128)
+    return (128, 8, 3) if dim == 128 else (64, 4, 2)
+
+
 def _in_parts(
     tokens: Sorted, log2_scale: float, samples: range, tile_keys: int | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -99,16 +110,14 @@ def _in_parts(
     outputs = empty((*sizes, dim), dtype=torch.bfloat16 if tile_keys else torch.float32)
     masses = empty(sizes, dtype=torch.float32)
     summaries = torch.empty_like(masses) if tile_keys else None
-    rows = 128 if tile_keys and dim < 256 else 64
+    rows, warps, stages = _tiling(tokens.roomy, dim, tile_keys)
     needs_order = tile_keys is not None or counts is not None
     launch(
         _attend_in_parts, (len(samples) // rows, _SPANS, sizes[0]), tokens.types,
         (outputs, masses, summaries, strided(query), strided(key), strided(value),
          query_order, key_order if needs_order else None, counts, log2_scale,
          query.shape[2], key.shape[2], samples.start, sizes[2], -(-tiles // _SPANS)),
-        (1 if tile_keys else 3, rows, size, *tokens.dims),
-        num_warps=8 if tile_keys or dim == 256 else 4,
-        num_stages=3 if tokens.roomy else 1 + (size * dim <= 64 * 128),
+        (1 if tile_keys else 3, rows, size, *tokens.dims), num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return outputs, masses, summaries
 
@@ -180,7 +189,7 @@ def errors_by_density(
             _try_densities, (at_once, batch_heads), tokens.types,
             (errors, *parts, strided(ranking.value_means), ranking.worth, ranking.thresholds,
              tokens.key_counts, tokens.query.shape[2], tokens.key.shape[2], first, tiles),
-            (shape.block_rows, shape.tile_keys, *tokens.dims), num_stages=1,
+            (shape.block_rows, shape.tile_keys, *tokens.dims), num_stages=2,
         )  # fmt: skip
         del parts  # before the next are made
     return errors.sum(1)
