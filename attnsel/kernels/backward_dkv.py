@@ -7,6 +7,7 @@ from attnsel.kernels.backward_tile import (
     RUN,
     TILE,
     accumulate,
+    biased,
     products,
     row_offsets,
     settled,
@@ -35,7 +36,7 @@ def _sum_tiles(
     places = tl.arange(0, TURN)[None, :]
     first, last = tl.cast(first, tl.int32) * (TILE // TURN), last * (TILE // TURN)
     for run in tl.range(bound(first), bound(last), RUN, num_stages=1):
-        end = tl.minimum(run + RUN, last)
+        end, of_p, of_ds = tl.minimum(run + RUN, last), biased(dv), biased(dk)
         for turn in tl.range(run, bound(end), num_stages=1 if DIAGONAL else None):
             start = tl.cast(turn, tl.int64) * (TURN * D)
             Vector = Vectors + turn * (3 * TURN) + places
@@ -46,11 +47,11 @@ def _sum_tiles(
             if DIAGONAL:
                 seen = tl.arange(0, TILE)[:, None] <= places + (turn - first) * TURN
                 weights = tl.where(seen, weights, 0.0)
-            dv = accumulate(dv, weights, 1.0, GColumns + start)
+            of_p = accumulate(of_p, weights, 1.0, GColumns + start)
             dp, neg_delta = products(value, GRows + start, TURN), tl.load(Vector + 2 * TURN)
             weights *= tl.fma(dp, query_step * value_scale, neg_delta)
-            dk = accumulate(dk, weights, 1.0, QColumns + start)
-        dv, dk = settled(dv), settled(dk)
+            of_ds = accumulate(of_ds, weights, 1.0, QColumns + start)
+        dv, dk = settled(of_p), settled(of_ds)
     return dv, dk
 
 
@@ -118,5 +119,5 @@ def bwd_kernel_dkv(
         rows = tl.load(Order + batch.to(tl.int64) * key_length + rows, present, other=0)
     starts = (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
     factor = 1 / WIDTH + tl.load(NonFinite + batch_head)
-    store_unrotated(DK + starts, present, sums[1][0], factor * scale, HEAD_DIM)
-    store_unrotated(DV + starts, present, sums[0][0], factor, HEAD_DIM)
+    store_unrotated(DK + starts, present, sums[1], factor * scale, HEAD_DIM)
+    store_unrotated(DV + starts, present, sums[0], factor, HEAD_DIM)

@@ -12,6 +12,7 @@ from attnsel.kernels.backward_tile import (
     RUN,
     TILE,
     accumulate,
+    biased,
     products,
     quantised_rows,
     settled,
@@ -39,7 +40,7 @@ def _sum_tiles(
     K, KColumns, KScale, V, VScale = keys
     D: tl.constexpr = query.shape[1]
     for run in tl.range(bound(first), bound(last), RUN, num_stages=1):
-        end = tl.minimum(run + RUN, last)
+        end, of_p, of_ds = tl.minimum(run + RUN, last), biased(mean_key), biased(dq)
         for tile in tl.range(run, bound(end), num_stages=1 if MASKED else None):
             start = tl.cast(tile, tl.int64) * (TILE * D)
             key_scale, value_scale = (
@@ -53,9 +54,9 @@ def _sum_tiles(
                 weights = tl.where(seen, weights, 0.0)
             ds = weights * tl.fma(products(gradient, V + start, TILE), value_scale, -delta[:, None])
             residual += tl.sum(ds, 1)
-            mean_key = accumulate(mean_key, weights, key_scale, KColumns + start)
-            dq = accumulate(dq, ds, key_scale, KColumns + start)
-        mean_key, dq = settled(mean_key), settled(dq)
+            of_p = accumulate(of_p, weights, key_scale, KColumns + start)
+            of_ds = accumulate(of_ds, ds, key_scale, KColumns + start)
+        mean_key, dq = settled(of_p), settled(of_ds)
     return mean_key, dq, residual
 
 
@@ -141,7 +142,6 @@ def bwd_kernel_dq(
     state = (zero_sum(D), zero_sum(D), tl.zeros([TILE], tl.float32))
     state = _sum_tiles(state, own, keys, 0, whole, visible, False, N)
     mean_key, dq, residual = _sum_tiles(state, own, keys, whole, needed, visible, True, N)
-    mean_key, dq = mean_key[0], dq[0]
 
     index = tl.arange(0, TILE)
     Vectors += place * (3 * TILE) + index // TURN * (3 * TURN) + index % TURN

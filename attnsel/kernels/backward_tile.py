@@ -48,10 +48,16 @@ def products(own: tl.tensor, Rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def zero_sum(D: tl.constexpr) -> tl.tuple:
-    """A [TILE, D] sum in parts of CHANNELS, and how many times each row holds FLOAT_BIAS."""
+    """A [TILE, D] sum, in parts of CHANNELS."""
     parts = ()
     for _ in tl.static_range(D // CHANNELS):
         parts += (tl.zeros([TILE, CHANNELS], tl.float32),)  # type: ignore[assignment]
+    return parts
+
+
+@triton.jit
+def biased(parts: tl.tuple) -> tl.tuple:
+    """The sum, and how many times each of its rows holds FLOAT_BIAS."""
     return parts, tl.zeros([TILE], tl.float32)
 
 
@@ -94,7 +100,7 @@ def settled(total: tl.tuple) -> tl.tuple:
     plain = ()
     for part in tl.static_range(len(parts)):
         plain += (tl.fma(biases[:, None], -FLOAT_BIAS, parts[part]),)  # type: ignore[assignment]
-    return plain, tl.zeros_like(biases)
+    return plain
 
 
 @triton.jit

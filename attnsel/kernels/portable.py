@@ -266,7 +266,8 @@ def _fwd_kernel(
     accs = ()
     for _ in tl.static_range(D // CHANNELS):
         accs += (tl.zeros([ROWS, CHANNELS], tl.float32),)  # type: ignore[assignment]
-    zeros, listing = tl.zeros([ROWS], tl.float32), None
+    zeros = tl.zeros([ROWS], tl.float32)
+    listing = None  # Triton 3.3 takes no None in a tuple
     if Lists is not None:
         whole, needed = tl.load(List + 1), tl.load(List + 2)
         listing = (
