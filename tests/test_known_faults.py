@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, error, math_attention, random_qkv, results, run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnsel
 from attnsel import Gpu, Platform
-from attnsel.adapters import known_faults, registry, sdpa_math
+from attnsel.adapters import known_faults, registry, sdpa_flash, sdpa_math
 from attnsel.compat import ops
 from attnsel.core.spec import CallSpec
 from attnsel.selection import pipeline
@@ -23,15 +24,15 @@ OLD_CARD = Platform(accelerator="cuda", gpus=[Gpu("RTX 3090", (8, 6))], cudnn=(9
 
 @pytest.fixture
 def seen_by(monkeypatch):
-    """Backend `spy`: the math kernel under another kernel's tag. It lists what reaches it."""
+    """Backend `spy`: a CPU kernel under another kernel's tag. It lists what reaches it."""
 
-    def register(tag):
+    def register(tag, real=None):
         def run(request):
             requests.append(request)
-            return math.run(request)
+            return real.run(request)
 
-        math, requests = sdpa_math.kernel(), []
-        kernel = dataclasses.replace(math, run=run, tags=(tag,), uneven_causal=tag != "cudnn")
+        real, requests = real or sdpa_math.kernel(), []
+        kernel = dataclasses.replace(real, run=run, tags=(tag,), uneven_causal=tag != "cudnn")
         attnsel.register_backend("spy", print)
         registry._backends["spy"] = dataclasses.replace(
             sdpa_math.BACKEND, name="spy", load=lambda *_: kernel
@@ -271,6 +272,62 @@ print(*next(iter(loader)).shape)
 """
     result = run_python("-c", program)
     assert result.stdout.strip() == "1 2 8 8", result.stderr
+
+
+def transformed_gradients(way, function, tensors, gradient):
+    """Of q, k and v, which like `gradient` have a first dimension to map over."""
+
+    def pulled_back(gradient, *tensors):
+        return torch.func.vjp(function, *tensors)[1](gradient)
+
+    if way == "backward through vmap":
+        return results(lambda *x: torch.vmap(function)(*x[:3]), tensors, None, {}, gradient)[1:]
+    if way == "vmap of vjp":
+        return torch.vmap(pulled_back)(gradient, *tensors)
+    return [*map(torch.stack, zip(*map(pulled_back, gradient, *tensors), strict=True))]
+
+
+def gradients_in_many_layouts(like):
+    dense = torch.randn_like(like)
+    wider, mapped_last = torch.cat([dense] * 2, 4)[..., ::2], dense.movedim(0, 4).contiguous()
+    return [dense, dense.contiguous(), wider, mapped_last.movedim(4, 0), dense[:1].expand_as(dense)]
+
+
+WAYS = pytest.mark.parametrize("way", ["vjp", "backward through vmap", "vmap of vjp"])
+
+
+@WAYS
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_cudnn_gets_one_layout_of_gradient_under_a_transform(way, seen_by):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "attention_for_cpu_backward" in str(op):
+                are_dense.append(args[0].transpose(1, 2).is_contiguous())
+            return op(*args, **kwargs or {})
+
+    seen_by("cudnn", sdpa_flash.cpu_kernel())
+    tensors, are_dense = [x.unflatten(0, (3, 2)) for x in doubles(6, 2, 128, 40, 8)], []
+    for gradient in gradients_in_many_layouts(tensors[0]):
+        with Watch():
+            actual = transformed_gradients(
+                way, lambda *x: attnsel.attention(*x, backend="spy"), tensors, gradient
+            )
+        expected = results(math_attention, tensors, None, {}, gradient)[1:]
+        assert max(map(error, actual, expected)) < 1e-9
+    assert len(are_dense) >= 5 and all(are_dense)
+
+
+@GPU
+@WAYS
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_cudnns_gradients_under_a_transform(way):
+    tensors = [x.unflatten(0, (3, 2)) for x in random_qkv(6, 2, 128, 128)]
+    for gradient in gradients_in_many_layouts(tensors[0]):
+        actual = transformed_gradients(
+            way, lambda *x: attend(*x, backend="cudnn"), tensors, gradient
+        )
+        expected = results(math_attention, tensors, None, {}, gradient)[1:]
+        assert max(map(error, actual, expected)) < 0.012
 
 
 @pytest.mark.parametrize("mask", [None, "bool", "float"])

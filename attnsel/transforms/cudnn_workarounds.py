@@ -27,10 +27,13 @@ def _in_one_layout(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def fix_gradient_layout(run: Run, request: Request) -> Result:
     """Give the backward one layout, on cuDNN plans that unrouted calls do not share."""
-    if not request.needs_gradient or state.is_transforming():
+    is_transformed = state.is_transforming()  # vmap hides whether a tensor needs a gradient
+    if not (request.needs_gradient or is_transformed):
         return run(request)
     # torch looks its plans up by the bits of dropout_p, so the float32 neighbour has its own.
     result = run(replace(request, dropout_p=request.dropout_p * (1 - 2**-23) or -0.0))
+    if is_transformed:  # no hook reaches below a transform, but indexing's backward is dense
+        return Result(result.out.transpose(1, 2)[None][0].transpose(1, 2), result.lse)
     if result.out.grad_fn is not None:
         result.out.grad_fn.register_prehook(_in_one_layout)
     return result
