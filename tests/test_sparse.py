@@ -1,6 +1,8 @@
 """attnsel.Sparse: its error budget, and when it stays dense."""
 
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -158,6 +160,22 @@ def test_it_waits_for_start_in_compiled_code_too(quick):
     assert report.calls == {"fp32": 2, "sparse": 1}
     assert "had not reached `start`: 2" in str(report) and "at once" not in str(report)
     assert "Sparsity started at once" in str(run("sparse", *tensors)[1])
+
+
+@pytest.mark.parametrize("done", [0.0, 1.0], ids=["early", "late"])
+@pytest.mark.parametrize("routed", [False, True], ids=["called", "routed"])
+def test_a_progress_function_does_not_outlive_its_use(routed, done, quick):
+    owner, tensors = Layer(), clustered(300)  # a user's function holds their whole pipeline
+    options, alive = Sparse(progress=lambda owner=owner: done), weakref.ref(owner)
+    if routed:
+        attnsel.set_backend(owner, options)
+        owner(*tensors)
+        assert ("sparse" in attnsel.report(owner).calls) == bool(done)
+    else:
+        attnsel.attention(*tensors, backend=options)
+    del owner, options
+    gc.collect()
+    assert alive() is None
 
 
 @pytest.mark.parametrize("name", ["UniPCMultistepScheduler", "CogVideoXDDIMScheduler"])

@@ -8,7 +8,7 @@ import logging
 import os
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from attnsel.adapters import int8, kitchen, registry, sdpa_flash
@@ -85,7 +85,9 @@ def policy_of(
     measure: bool = True,
     sparse: Sparse | None = None,
 ) -> Policy:
-    return _interned(
+    # A progress function may hold the user's whole pipeline, which no cache may keep alive.
+    make = _interned if sparse is None or sparse.progress is None else Policy
+    return make(
         names, mask, measure, on_nonfinite, training, any(map(_accepts_torch, names)), sparse
     )
 
@@ -147,6 +149,16 @@ def with_names(policy: Policy, names: tuple[str, ...], sparse: Sparse | None = N
 def without_mask_promise(policy: Policy) -> Policy:
     return policy_of(
         policy.names, None, policy.on_nonfinite, policy.training, policy.measure, policy.sparse
+    )
+
+
+def without_progress(policy: Policy) -> Policy:
+    """The policy that plans are made for."""
+    if policy.sparse is None or policy.sparse.progress is None:
+        return policy
+    sparse = replace(policy.sparse, progress=None)
+    return policy_of(
+        policy.names, policy.mask, policy.on_nonfinite, policy.training, policy.measure, sparse
     )
 
 

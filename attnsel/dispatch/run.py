@@ -21,6 +21,7 @@ from attnsel.dispatch.policy import (
     policy_of,
     without_lossy,
     without_mask_promise,
+    without_progress,
     without_sparse,
 )
 from attnsel.dispatch.replay import policy_in_force
@@ -70,7 +71,7 @@ def _sparse_or_dense(request: Request, caller: Caller, policy: Policy) -> tuple[
     if reason:
         record.dense[reason] += 1
         return request, without_sparse(policy)
-    return replace(request, sparse=options, note_sparsity=record.note), policy
+    return replace(request, sparse=options, note_sparsity=record.note), without_progress(policy)
 
 
 def _attend_in_parts(
