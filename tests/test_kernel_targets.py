@@ -7,6 +7,7 @@ from packaging.version import Version
 from support import ROOT, run_python
 
 triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.targets
 
 
 @pytest.mark.parametrize(
