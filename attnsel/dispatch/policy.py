@@ -41,7 +41,10 @@ def _accepts_torch(name: str) -> bool:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Policy:
-    """Made by `policy_of` alone, so that equal policies are one object, which hashes quickly."""
+    """Made by `policy_of` alone, so that equal policies are one object, which hashes quickly.
+
+    One with a progress function is not shared, and is planned for `without_progress`.
+    """
 
     names: tuple[str, ...]
     mask: MaskPromise

@@ -57,7 +57,10 @@ def zero_sum(D: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def biased(parts: tl.tuple) -> tl.tuple:
-    """The sum, and how many times each of its rows holds FLOAT_BIAS."""
+    """The sum, and how many times each of its rows holds FLOAT_BIAS.
+
+    It lasts for one run, since Triton 3.3 cannot return it inside another tuple.
+    """
     return parts, tl.zeros([TILE], tl.float32)
 
 
