@@ -14,7 +14,8 @@ import attnsel
 from attnsel import Gpu, Platform
 from attnsel.adapters import known_faults, registry, sdpa_flash, sdpa_math
 from attnsel.compat import ops
-from attnsel.core.spec import CallSpec
+from attnsel.core.platform import Package
+from attnsel.core.spec import JIT_TRACER, CallSpec
 from attnsel.selection import pipeline
 from attnsel.transforms import size_workarounds
 
@@ -113,6 +114,16 @@ def test_refusals(backend, call, subject):
     spec = CallSpec(*[(1, 1, 8, 256)] * 3, **call)
     found = known_faults.refusals(backend, OLD_CARD, spec)
     assert [each.subject for each in found] == [subject] * bool(subject)
+
+
+@pytest.mark.parametrize("torch_flash", [False, True])
+@pytest.mark.parametrize("error", [None, "undefined symbol"])
+def test_torchs_flash_is_kept_from_jit_trace_beside_the_package(error, torch_flash):
+    packages = (Package("flash-attn", "2.8.4", error),)
+    platform = dataclasses.replace(OLD_CARD, packages=packages, torch_flash=torch_flash)
+    spec = CallSpec(*[(1, 1, 8, 64)] * 3, opaque=JIT_TRACER, device=torch.device("cuda"))
+    found = known_faults.refusals("flash", platform, spec)
+    assert [each.subject for each in found] == ["layout"] * torch_flash
 
 
 def test_every_fault_has_one_remedy_and_a_source():
@@ -351,7 +362,7 @@ def test_sdpa_keeps_a_transforms_gradients_from_cudnn(mask, monkeypatch):
 
 @GPU
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("backend", ["cudnn", "sdpa_flash"])
+@pytest.mark.parametrize("backend", ["cudnn", "sdpa_flash", "flash"])
 def test_jit_trace_falls_past_a_kernel_that_it_cannot_record(backend):
     def trace(names):
         return torch.jit.trace(lambda *x: attnsel.attention(*x, backend=names), tuple(tensors))

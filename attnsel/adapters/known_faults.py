@@ -68,7 +68,8 @@ def _is_jit_traced(_: Platform, spec: CallSpec) -> bool:
 
 
 def _is_torchs_flash_traced(platform: Platform, spec: CallSpec) -> bool:
-    return _is_jit_traced(platform, spec) and package(platform, "flash-attn") is None
+    """A traced `flash` call runs torch's copy even where the package is installed."""
+    return _is_jit_traced(platform, spec) and platform.torch_flash
 
 
 _CUTLASS = ("efficient", "xformers")
