@@ -171,14 +171,32 @@ def test_aliases(name):
 
 
 def test_every_name_that_other_programs_store_is_accepted_or_has_a_stand_in():
-    dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
+    diffusers = """
+        flash flash_hub flash_varlen flash_varlen_hub flash_4_hub _flash_3 _flash_varlen_3
+        _flash_3_hub _flash_3_varlen_hub aiter flex native _native_cudnn _native_efficient
+        _native_flash _native_math _native_npu _native_xla sage sage_hub sage_varlen
+        _sage_qk_int8_pv_fp8_cuda _sage_qk_int8_pv_fp8_cuda_sm90 _sage_qk_int8_pv_fp16_cuda
+        _sage_qk_int8_pv_fp16_triton xformers comfy_kitchen_int8 comfy_kitchen_sol
+        aiter_fa2_hub aiter_sage_hub sage_blackwell_hub
+    """
     comfyui = "pytorch sub_quad split sage sage3 flash xformers comfy_kitchen_int8"
     onetrainer = "SDP FLASH CUDNN FLEX SPLIT FLASH_SPLIT"
-    for name in [*dispatch.AttentionBackendName, *comfyui.split(), *onetrainer.split()]:
+    for name in f"{diffusers} {comfyui} {onetrainer}".split():
         try:
             parse_names(name)
         except attnsel.AttnselError as error:
             assert parse_names(str(error).partition(". Use ")[2].rstrip("."))
+
+
+def test_a_name_that_another_program_adds_later_is_told_what_to_do():
+    with pytest.raises(attnsel.AttnselError, match=r"Choose from auto, .*register_backend"):
+        parse_names("comfy_kitchen_luna")
+    dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
+    for name in dispatch.AttentionBackendName:
+        try:
+            parse_names(name)
+        except attnsel.AttnselError as error:
+            assert re.search(r"\. Use '|Choose from", str(error))
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ NO_ADAPTER = {
     "aiter": "flash",
     "aiter_fa2_hub": "flash",
     "aiter_sage_hub": "sage",
+    "comfy_kitchen_sol": "sparse",
 }
 """Their other names, each with what to use instead."""
 PROVIDED = ("flash_attn", "sageattention", "xformers")
@@ -90,7 +91,10 @@ def _canonical(text: str, known: Mapping[str, str], origin: str) -> str:
         guess = nearest(spelling(text), known)
         hint = f" Did you mean {known[guess]!r}?" if guess else ""
         choices = ", ".join(dict.fromkeys(known.values()))
-        raise UsageError(f"Unknown backend {text.strip()!r}{origin}.{hint} Choose from {choices}.")
+        raise UsageError(
+            f"Unknown backend {text.strip()!r}{origin}.{hint} Choose from {choices}. "
+            "A kernel that only another program has can be added with attnsel.register_backend."
+        )
     return name
 
 
