@@ -379,8 +379,8 @@ def test_a_file_of_format_1_opens():
     assert cache.load({"device": "A10 (sm86)"}, {"keys": 4096}) == {"cudnn (torch)": 0.002}
     cache.save({"device": "A10 (sm86)"}, {"keys": 4096}, {"efficient (torch)": 0.003})
     assert json.loads(path.read_text())["timings"] == {
-        "cudnn (torch)": {"seconds": 0.002, "planning": 0.06},
-        "efficient (torch)": {"seconds": 0.003, "planning": 0.0},
+        "cudnn (torch)": {"seconds": 0.002},
+        "efficient (torch)": {"seconds": 0.003},
     }
 
 

@@ -199,15 +199,16 @@ def test_a_name_that_another_program_adds_later_is_told_what_to_do():
             assert re.search(r"\. Use '|Choose from", str(error))
 
 
-@pytest.mark.parametrize(
-    "name", ["flex", "Kitchen", "int8_full", "fast_train", "sparse", "flash_hub", "aiter", "split"]
-)
-def test_a_program_keeps_its_own_meaning_of_a_name_that_was_once_free(name):
+@pytest.mark.parametrize("name", ["flex", "Kitchen", "int8_full", "fast_train", "sparse", "split"])
+def test_a_name_that_attnsel_knows_cannot_be_registered(name):
+    with pytest.raises(attnsel.AttnselError, match=f"already means .*'my_{name}'"):
+        attnsel.register_backend(name, print)
+
+
+def test_a_kernel_without_an_adapter_can_be_registered_under_its_name():
     ones = torch.ones(1, 1, 4, 8)
-    attnsel.register_backend(name, lambda q, k, v, **_: v * 2)
-    assert parse_names(name.lower()) == (name,) == (attnsel.backends()[-1].name,)
-    assert torch.equal(attnsel.attention(ones, ones, ones, backend=name), ones * 2)
-    assert parse_names("fa2") == ("flash",)
+    attnsel.register_backend("aiter", lambda q, k, v, **_: v * 2)
+    assert torch.equal(attnsel.attention(ones, ones, ones, backend="AITER"), ones * 2)
 
 
 @pytest.mark.parametrize("name", ["flash", "sage", "int8", "flash3"])

@@ -68,28 +68,10 @@ def backend_named(name: str) -> Backend:
     return _backends[name]
 
 
-def is_automatic(name: str) -> bool:
-    """A program may have registered a backend of its own as fast_train."""
-    return name in names.AUTOMATIC and name not in _backends
-
-
 def parse_names(choice: object, origin: str = "") -> tuple[str, ...]:
-    if isinstance(choice, str) and (choice in _backends or choice in ("auto", "fast")):
+    if isinstance(choice, str) and (choice in _backends or choice in names.AUTOMATIC):
         return (choice,)
     return names.parse(choice, _names, origin)
-
-
-def _claim(name: str) -> str:
-    """The name under which a user's function goes. A built-in backend of that name gives way."""
-    known = _backends.get(_names.get(names.spelling(name), ""))
-    if known is not None and known.fingerprint:
-        return known.name
-    if known is not None and names.spelling(known.name) == names.spelling(name):
-        del _backends[known.name]
-        for alias in [alias for alias, meaning in _names.items() if meaning == known.name]:
-            del _names[alias]
-    _names[names.spelling(name)] = name
-    return name
 
 
 def register_backend(
@@ -107,8 +89,8 @@ def register_backend(
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
         raise UsageError(f"{name!r} cannot name a backend; use letters, digits and underscores.")
-    if names.spelling(name) in names.RESERVED:
-        taken = names.RESERVED[names.spelling(name)]
+    if names.spelling(name) in names.BUILT_IN:
+        taken = names.BUILT_IN[names.spelling(name)]
         raise UsageError(f"{name!r} already means {taken}; use another, such as 'my_{name}'.")
     if not callable(function):
         raise UsageError(
@@ -116,6 +98,6 @@ def register_backend(
         )
     if not isinstance(limits, Limits | None):
         raise UsageError(f"limits must be an attnsel.Limits or None, not {limits!r}.")
-    name = _claim(name)
+    name = _names.setdefault(names.spelling(name), name)
     _backends[name] = custom_backend(name, function, limits or Limits(), label or name, exact)
     clear_caches()

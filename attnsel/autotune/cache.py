@@ -15,7 +15,6 @@ import signal
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import filelock
 import platformdirs
@@ -47,29 +46,24 @@ def _is_duration(value: object) -> bool:
     return isinstance(value, float) and math.isfinite(value) and value >= 0
 
 
-def _entries(machine: Mapping[str, object], kind: Mapping[str, object]) -> dict[str, Any]:
+def load(machine: Mapping[str, object], kind: Mapping[str, object]) -> dict[str, float]:
+    """Seconds for each candidate's label."""
     try:
         stored = json.loads(_path(machine, kind).with_suffix(".json").read_bytes())
         if (stored["format"], stored["machine"], stored["kind"]) != (FORMAT, machine, kind):
             return {}
         timings = stored["timings"].items()
-        return {label: each for label, each in timings if _is_duration(each["seconds"])}
+        return {label: each["seconds"] for label, each in timings if _is_duration(each["seconds"])}
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return {}
-
-
-def load(machine: Mapping[str, object], kind: Mapping[str, object]) -> dict[str, float]:
-    """Seconds for each candidate's label."""
-    return {label: each["seconds"] for label, each in _entries(machine, kind).items()}
 
 
 def save(
     machine: Mapping[str, object], kind: Mapping[str, object], timings: Mapping[str, float]
 ) -> None:
     """Each kind of call has its own file, replaced whole, so that writers need no lock."""
-    path, fields = _path(machine, kind).with_suffix(".json"), _entries(machine, kind)
-    for label, seconds in timings.items():  # format 1 has `planning`, which nothing reads
-        fields[label] = {"planning": 0.0, **fields.get(label, {}), "seconds": seconds}
+    path, timings = _path(machine, kind).with_suffix(".json"), {**load(machine, kind), **timings}
+    fields = {label: {"seconds": seconds} for label, seconds in timings.items()}
     entry = {"format": FORMAT, "machine": machine, "kind": kind, "timings": fields}
     draft = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
     with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from attnsel.core.sparse import Sparse
 
 VARIABLE = "ATTNSEL_BACKEND"
 AUTOMATIC = ("auto", "fast", "fast_train")
-_RESERVED_ALIASES: dict[str, tuple[str, ...]] = {
+ALIASES: dict[str, tuple[str, ...]] = {
     "auto": (),
     "fast": (),
     "sdpa": ("native", "torch", "pytorch", "sdp"),
@@ -29,9 +29,6 @@ _RESERVED_ALIASES: dict[str, tuple[str, ...]] = {
     "sage": ("sageattn", "sage_attention", "sage_varlen"),
     "int8": (),
     "int8_fp8": (),
-}  # fmt: skip
-# Programs may already register the names from here on, and then keep their own meaning of them.
-ALIASES = _RESERVED_ALIASES | {
     "int8_full": (),
     "int8_train": (),
     "fast_train": (),
@@ -43,7 +40,7 @@ ALIASES = _RESERVED_ALIASES | {
         f"sage_{each}": (f"_sage_qk_int8_pv_{each}", f"sageattn_qk_int8_pv_{each}")
         for each in ("fp16_triton", "fp16_cuda", "fp8_cuda", "fp8_cuda_sm90")
     },
-}
+}  # fmt: skip
 # What diffusers, OneTrainer and ComfyUI store. A Hub name means the installed package's kernel.
 STORED_NAMES = {
     "sdpa": ("split", "sub_quad"),
@@ -78,7 +75,6 @@ def _by_spelling(aliases: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
     return {spelling(each): name for name in aliases for each in (name, *aliases[name])}
 
 
-RESERVED = _by_spelling(_RESERVED_ALIASES)
 BUILT_IN = _by_spelling(ALIASES) | _by_spelling(STORED_NAMES)
 
 

@@ -19,6 +19,7 @@ from attnsel.advice.messages import one_line
 from attnsel.advice.target import installed_version
 from attnsel.autotune import timing
 from attnsel.core.errors import UnsupportedError, UsageError, nearest
+from attnsel.core.names import AUTOMATIC
 from attnsel.core.platform import Platform
 from attnsel.diagnose import accuracy, bench_text
 from attnsel.diagnose.accuracy import Shape, Tensors
@@ -57,7 +58,7 @@ def parse_shape(text: str) -> Shape:
 
 
 def _is_exact(name: str, train: bool) -> bool:
-    if registry.is_automatic(name):
+    if name in AUTOMATIC:
         return name == "auto" or (train and name == "fast")
     return registry.backend_named(name).exact
 

@@ -15,6 +15,7 @@ from attnsel.advice.messages import one_line
 from attnsel.autotune import timing, verify
 from attnsel.compat import state
 from attnsel.core.errors import UnsupportedError, UsageError
+from attnsel.core.names import AUTOMATIC
 from attnsel.core.request import Request, Run
 from attnsel.core.sparse import options_in
 from attnsel.diagnose.comparison import Comparison, LayerResult
@@ -171,7 +172,7 @@ def compare(
         names = [n for n in names if gradients or not registry.backend_named(n).trains_lossily]
     else:
         names = list(registry.parse_names(backends))
-        if any(map(registry.is_automatic, names)):
+        if any(name in AUTOMATIC for name in names):
             raise UsageError("compare takes the names of backends, not auto or fast.")
     comparison = Comparison(
         [name for name in names if not registry.backend_named(name).exact], options_in(backends)

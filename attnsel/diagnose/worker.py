@@ -10,6 +10,7 @@ from typing import Any
 
 from attnsel.advice.messages import one_line
 from attnsel.core.errors import UsageError
+from attnsel.core.names import AUTOMATIC
 
 NEXT_BACKEND = b"\0"
 """Parts one backend's output on stderr from the next one's."""
@@ -52,7 +53,7 @@ def _greeting(required: list[str]) -> dict[str, Any]:
     names = dict.fromkeys([*(backend.name for backend in registry.all_backends()), *named])
     return {
         "platform": dataclasses.asdict(probe.hardware()),
-        "names": [name for name in names if not registry.is_automatic(name)],
+        "names": [name for name in names if name not in AUTOMATIC],
         "required": named,
         "problems": _variable_problems(),
         "self_test": _self_test(),

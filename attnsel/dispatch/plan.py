@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from attnsel.adapters.probe import hardware_of
-from attnsel.adapters.registry import is_automatic
 from attnsel.autotune import ranking
 from attnsel.core.cache import BoundedCache
 from attnsel.core.errors import Rejection, UnsupportedError, unsupported
+from attnsel.core.names import AUTOMATIC
 from attnsel.core.request import Choice, Request, Run, Transform
 from attnsel.core.respelling import respelled
 from attnsel.core.spec import CallSpec, dtype_name
@@ -62,7 +62,7 @@ def _may_autotune(policy: Policy, spec: CallSpec) -> bool:
 def _options(policy: Policy, request: Request | None, spec: CallSpec) -> Iterator[ranking.Ranking]:
     """What each name offers, in order. Without a request, nothing is measured."""
     for name in policy.names:
-        if is_automatic(name) and _may_autotune(policy, spec):
+        if name in AUTOMATIC and _may_autotune(policy, spec):
             if request is not None:
                 yield ranking.rank(request, spec, name)
             name = "sdpa"  # a backend that has not passed its checks is not fallen back on

@@ -12,10 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from attnsel.adapters import int8, kitchen, registry, sdpa_flash
-from attnsel.adapters import sparse as sparse_adapter
 from attnsel.core.backend import Backend
 from attnsel.core.errors import UsageError
-from attnsel.core.names import VARIABLE, is_blank
+from attnsel.core.names import AUTOMATIC, VARIABLE, is_blank
 from attnsel.core.platform import Platform
 from attnsel.core.sparse import Sparse, options_in
 from attnsel.core.spec import CallSpec
@@ -36,7 +35,7 @@ _logger = logging.getLogger("attnsel")
 
 
 def _accepts_torch(name: str) -> bool:
-    return name == "sdpa" or registry.is_automatic(name)
+    return name == "sdpa" or name in AUTOMATIC
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -59,7 +58,7 @@ class Policy:
 
     @property
     def automatic(self) -> bool:
-        return all(map(registry.is_automatic, self.names))
+        return all(name in AUTOMATIC for name in self.names)
 
     @property
     def starts_with_torch(self) -> bool:
@@ -67,7 +66,7 @@ class Policy:
 
     @property
     def returns_lse(self) -> bool:
-        named = (registry.backend_named(n) for n in self.names if not registry.is_automatic(n))
+        named = (registry.backend_named(n) for n in self.names if n not in AUTOMATIC)
         return all(backend.returns_lse for backend in named)
 
     @property
@@ -130,21 +129,11 @@ def _requested_reaction(on_nonfinite: OnNonFinite) -> OnNonFinite:
     return reaction
 
 
-def _sparse_options(names: tuple[str, ...], given: Sparse | None) -> Sparse | None:
-    if "sparse" not in names:
-        return None
-    if registry.backend_named("sparse") is sparse_adapter.BACKEND:
-        return given or Sparse()
-    if given is not None:
-        raise UsageError("A registered backend is named sparse. Rename it to use attnsel.Sparse.")
-    return None
-
-
 def with_names(policy: Policy, names: tuple[str, ...], sparse: Sparse | None = None) -> Policy:
-    sparse = _sparse_options(names, sparse)
+    sparse = (sparse or Sparse()) if "sparse" in names else None
     if sparse is not None and names[-1] == "sparse":
         names = (*names, "fast")
-    automatic = any(map(registry.is_automatic, names))
+    automatic = any(name in AUTOMATIC for name in names)
     measure = automatic and _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
     return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure, sparse)
 
@@ -171,7 +160,7 @@ def without_sparse(policy: Policy) -> Policy:
 
 def without_lossy(policy: Policy) -> Policy:
     """Its exact backends, or else `auto`."""
-    names = ["auto" if registry.is_automatic(name) else name for name in policy.names]
+    names = ["auto" if name in AUTOMATIC else name for name in policy.names]
     exact = [name for name in names if name == "auto" or registry.backend_named(name).exact]
     return with_names(policy, tuple(exact) or ("auto",))
 
@@ -199,6 +188,6 @@ def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Back
 
 def fixed_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
     """The backends that a name stands for, when nothing is measured."""
-    if registry.is_automatic(name):
+    if name in AUTOMATIC:
         return _automatic_order(name, platform, spec)
     return [registry.backend_named(name)]
