@@ -13,9 +13,9 @@ from attnsel.core.sparse import Sparse
 if TYPE_CHECKING:
     from attnsel.adapters.registry import register_backend
     from attnsel.diagnose.compare import compare
-    from attnsel.dispatch.check import backends, check
-    from attnsel.provided.modules import provide
-    from attnsel.routing.api import report, reset_backend, set_backend, use_backend
+    from attnsel.integrations.api import report, reset_backend, set_backend, use_backend
+    from attnsel.integrations.provided.modules import provide
+    from attnsel.planning.check import backends, check
     from attnsel.routing.functional import attention, varlen_attention
 
 __all__ = [
@@ -44,15 +44,15 @@ __all__ = [
 # Imported on first use, so that the commands start where torch itself is broken.
 _NEEDS_TORCH = {
     "attention": "routing.functional",
-    "backends": "dispatch.check",
-    "check": "dispatch.check",
+    "backends": "planning.check",
+    "check": "planning.check",
     "compare": "diagnose.compare",
-    "provide": "provided.modules",
+    "provide": "integrations.provided.modules",
     "register_backend": "adapters.registry",
-    "report": "routing.api",
-    "reset_backend": "routing.api",
-    "set_backend": "routing.api",
-    "use_backend": "routing.api",
+    "report": "integrations.api",
+    "reset_backend": "integrations.api",
+    "set_backend": "integrations.api",
+    "use_backend": "integrations.api",
     "varlen_attention": "routing.functional",
 }
 

@@ -11,13 +11,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from attnsel.advice.target import installed_version
-from attnsel.comfyui import install
+from attnsel.core.advice.target import installed_version
 from attnsel.core.errors import AttnselError, UsageError
 from attnsel.diagnose import bench_text, doctor, doctor_text, wheels
-from attnsel.launch.program import Program
-from attnsel.launch.session import Session
-from attnsel.launch.torch_import import not_loading
+from attnsel.integrations.comfyui import install
+from attnsel.routing.launch.program import Program
+from attnsel.routing.launch.session import Session
+from attnsel.routing.launch.torch_import import not_loading
 
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:

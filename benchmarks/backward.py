@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 
 import attnsel
-from attnsel.autotune import timing
 from attnsel.core.text import table
 from attnsel.diagnose import accuracy
 from attnsel.diagnose.bench import parse_shape
+from attnsel.planning.autotune import timing
 
 DEVICE = torch.device("cuda")
 OURS = functools.partial(attnsel.attention, backend="int8_train")

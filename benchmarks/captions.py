@@ -11,8 +11,8 @@ import peers
 import torch
 
 import attnsel
-from attnsel.autotune import timing
 from attnsel.core.text import table
+from attnsel.planning.autotune import timing
 
 LONGEST = 300
 SCHEDULES = {

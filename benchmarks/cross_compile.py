@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnsel.kernels import training
-from attnsel.kernels.variants import GpuInfo, Variant
+from attnsel.kernels.backward import training
+from attnsel.kernels.forward.variants import GpuInfo, Variant
 
 
 def compiled_by(gpu: GpuInfo, launch: Callable[[], object]) -> list[Any]:

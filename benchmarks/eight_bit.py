@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import attnsel
-from attnsel.kernels import reference_backward
+from attnsel.kernels.backward import reference as reference_backward
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -12,8 +12,8 @@ from skimage import data
 from transformers import AutoModel
 
 import attnsel
-from attnsel.autotune.verify import relative_error
 from attnsel.core.text import table
+from attnsel.planning.autotune.verify import relative_error
 
 Attention = Callable[..., torch.Tensor]
 

@@ -15,7 +15,7 @@ import triton
 from cross_compile import compile_for
 
 from attnsel.core.text import table
-from attnsel.kernels import portable, variants
+from attnsel.kernels.forward import portable, variants
 from attnsel.kernels.scheme import ValueFormat
 
 CARDS = {"GeForce RTX 3090": (8, 6), "GeForce RTX 4090": (8, 9), "GeForce RTX 5090": (12, 0)}

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import attnsel
-from attnsel.autotune import timing
 from attnsel.core.text import table
 from attnsel.diagnose.accuracy import Shape, Tensors, gaussian_inputs
+from attnsel.planning.autotune import timing
 
 DEVICE = torch.device("cuda")
 VIDEO, IMAGE = Shape(1, 24, 33016, 128, 33016), Shape(2, 24, 4608, 128, 4608)

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import attnsel
-from attnsel.autotune.verify import relative_error
 from attnsel.core.text import table
-from attnsel.kernels import variants
-from attnsel.sparse import call
+from attnsel.kernels.forward import variants
+from attnsel.kernels.sparse import call
+from attnsel.planning.autotune.verify import relative_error
 
 
 def measure(tensors: list[torch.Tensor], options: attnsel.Sparse) -> list[float]:

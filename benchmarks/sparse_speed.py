@@ -16,11 +16,11 @@ from matplotlib import pyplot
 from speed import extra_bytes
 
 import attnsel
-from attnsel.autotune import timing
-from attnsel.autotune.verify import relative_error
 from attnsel.core.text import table
 from attnsel.diagnose import accuracy
 from attnsel.diagnose.bench import parse_shape
+from attnsel.planning.autotune import timing
+from attnsel.planning.autotune.verify import relative_error
 
 DEVICE = torch.device("cuda")
 DENSE = {name: peers.candidates()[name] for name in ("cudnn", "int8_fp8")}

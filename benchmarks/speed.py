@@ -14,10 +14,10 @@ import peers
 import torch
 
 import attnsel
-from attnsel.autotune import timing
 from attnsel.core.text import table
 from attnsel.diagnose import accuracy
 from attnsel.diagnose.bench import SHAPES, parse_shape
+from attnsel.planning.autotune import timing
 
 PEERS = ("cudnn", "flash3", "sage", "kitchen")
 PADDED_KEYS = 64  # few, so that a padded call gains nothing from the keys that it skips

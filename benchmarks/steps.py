@@ -13,8 +13,8 @@ import peers
 import torch
 
 import attnsel
-from attnsel.autotune import timing
 from attnsel.core.text import table
+from attnsel.planning.autotune import timing
 
 PLAIN = "plain diffusers"
 ROUNDS = {"sdxl": 50}  # it is bound by the host, and so the noisiest

@@ -13,8 +13,8 @@ from packaging.version import Version
 
 from attnsel.adapters import registry
 from attnsel.adapters.known_faults import KNOWN_FAULTS
-from attnsel.advice import catalogue, installs, matching
-from attnsel.advice.target import OS_NAMES, Target
+from attnsel.core.advice import catalogue, installs, matching
+from attnsel.core.advice.target import OS_NAMES, Target
 from attnsel.core.backend import Backend
 from attnsel.core.names import ALIASES, STORED_NAMES
 from attnsel.core.platform import Gpu, Package, Platform, sm

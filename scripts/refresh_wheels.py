@@ -1,4 +1,4 @@
-"""Add the wheels in the publishers' release lists to attnsel/advice/wheels.tsv.gz."""
+"""Add the wheels in the publishers' release lists to attnsel/core/advice/wheels.tsv.gz."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from urllib.request import urlopen
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
-from attnsel.advice import catalogue
-from attnsel.advice.catalogue import Catalogue, Wheel
+from attnsel.core.advice import catalogue
+from attnsel.core.advice.catalogue import Catalogue, Wheel
 
 LISTS = (
     "https://raw.githubusercontent.com/mjun0812/flash-attention-prebuild-wheels/main/doc/packages.md",
@@ -26,7 +26,7 @@ PACKAGES = ("flash-attn", "flash-attn-3", "sageattention", "sageattn3")
 # Users paste these links into a shell, so nothing but a plain URL on these hosts is taken.
 _URL = re.compile(r"https://(?:github\.com|huggingface\.co)/[\w.+%/-]+\.whl", re.ASCII)
 _BUILD = re.compile(r"cu(\d+)torch(\d+(?:\.\d+)*)(andhigher)?(?:cxx11abi(true|false))?")
-_DATA = Path(__file__).parent.parent / "attnsel" / "advice" / catalogue.DATA_FILE
+_DATA = Path(__file__).parent.parent / "attnsel" / "core" / "advice" / catalogue.DATA_FILE
 
 
 def parse(url: str) -> Wheel | None:

@@ -9,8 +9,8 @@ import torch
 from cross_compile import compile_for, compiled_by
 
 from attnsel import Sparse
-from attnsel.kernels import variants
-from attnsel.sparse import call, order
+from attnsel.kernels.forward import variants
+from attnsel.kernels.sparse import call, order
 
 
 def idle_barriers(kernel):

@@ -43,7 +43,7 @@ def _clean_state(monkeypatch, tmp_path):
 @pytest.fixture
 def every_call_large(monkeypatch):
     """Treat the tests' small calls as large ones."""
-    from attnsel.selection import candidates
+    from attnsel.planning import candidates
 
     monkeypatch.setattr(candidates, "LARGE_CALL", dict.fromkeys(candidates.LARGE_CALL, 0))
 
@@ -53,7 +53,7 @@ def clock(monkeypatch):
     from fake_clock import Clock
 
     from attnsel.adapters import registry, sdpa
-    from attnsel.autotune import timing
+    from attnsel.planning.autotune import timing
 
     def load_slow_sdpa(platform, spec):
         def run(request):
@@ -74,7 +74,7 @@ def provided(monkeypatch):
     """All three packages, provided for this test alone."""
     import attnsel
     from attnsel.adapters import real_modules
-    from attnsel.provided.modules import _MODULES
+    from attnsel.integrations.provided.modules import _MODULES
     from attnsel.routing import discovery
 
     real = {name: real_modules.try_import(name) for name in _MODULES}

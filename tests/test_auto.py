@@ -20,12 +20,12 @@ from torch.utils.checkpoint import checkpoint
 
 import attnsel
 from attnsel.adapters import int8
-from attnsel.autotune import cache, ranking
 from attnsel.core.backend import Kernel
 from attnsel.core.cache import clear_caches
 from attnsel.core.spec import CallSpec
-from attnsel.dispatch.plan import plans
-from attnsel.selection.candidates import Candidate
+from attnsel.planning.autotune import cache, ranking
+from attnsel.planning.candidates import Candidate
+from attnsel.planning.plan import plans
 
 
 def qkv(**sizes):
@@ -280,7 +280,7 @@ def test_measuring_disturbs_neither_random_state_nor_gradients(clock, reentrant,
 def test_a_long_measurement_logs_one_line(clock, caplog, monkeypatch):
     clock.add("quick", 1)
     with caplog.at_level(logging.WARNING, "attnsel"):
-        monkeypatch.setattr("attnsel.autotune.ranking.time", clock)
+        monkeypatch.setattr("attnsel.planning.autotune.ranking.time", clock)
         run()
         assert not caplog.messages
         clock.add("sluggish", 900)

@@ -12,7 +12,7 @@ import attnsel
 from attnsel import Gpu, Limits, Package, Platform
 from attnsel.adapters.registry import parse_names
 from attnsel.core.spec import CallSpec, MaskSpec, Switches
-from attnsel.dispatch.policy import fixed_order
+from attnsel.planning.policy import fixed_order
 
 EVERY_PACKAGE = {"flash-attn": "2.8.3", "flash-attn-3": "3.0.0", "flash-attn-4": "4.0.0b43",
                  "xformers": "0.0.35", "sageattention": "2.2.0", "triton": "3.6.0",

@@ -139,7 +139,7 @@ def test_a_call_may_forbid_lossy_backends(names, exact, forbids, passed, compile
 
 
 def test_fast_becomes_auto_for_such_a_call():
-    from attnsel.dispatch.policy import requested_policy, without_lossy
+    from attnsel.planning.policy import requested_policy, without_lossy
 
     assert without_lossy(requested_policy("int8,fast,math")).names == ("auto", "math")
 

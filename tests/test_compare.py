@@ -13,8 +13,8 @@ from tiny_models import MODELS, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnsel
-from attnsel.autotune import verify
-from attnsel.transforms import split
+from attnsel.adapters.transforms import split
+from attnsel.planning.autotune import verify
 
 pytestmark = pytest.mark.usefixtures("marked_backends")
 SDPA = torch.nn.functional.scaled_dot_product_attention

@@ -10,8 +10,8 @@ import pytest
 from custom_models import Layer
 from support import DEVICE, install, run_python
 
-from attnsel.advice import causes
 from attnsel.cli import main
+from attnsel.core.advice import causes
 from attnsel.diagnose import machine, verdict
 
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnsel
 from attnsel.adapters import probe
-from attnsel.transforms import split
+from attnsel.adapters.transforms import split
 
 
 def ones(*shape, **options):

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 
 import attnsel
 from attnsel.core.cache import clear_caches
-from attnsel.kernels import hopper_schedule, reference, variants
+from attnsel.kernels.forward import hopper_schedule, reference, variants
 from attnsel.kernels.op import int8_attention
 
 HERE = variants.gpu_of(torch.device(DEVICE))

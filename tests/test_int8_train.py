@@ -15,7 +15,10 @@ pytest.importorskip("triton")
 
 import attnsel
 from attnsel.adapters import int8_train, registry
-from attnsel.kernels import portable_backward, reference_backward, training, variants
+from attnsel.kernels.backward import portable as portable_backward
+from attnsel.kernels.backward import reference as reference_backward
+from attnsel.kernels.backward import training
+from attnsel.kernels.forward import variants
 
 HERE = variants.gpu_of(torch.device(DEVICE))
 # Their forwards differ in how many keys share a scale.

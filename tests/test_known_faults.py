@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import attnsel
 from attnsel import Gpu, Platform
 from attnsel.adapters import known_faults, registry, sdpa_flash, sdpa_math
+from attnsel.adapters.transforms import size_workarounds
 from attnsel.compat import ops
 from attnsel.core.platform import Package
 from attnsel.core.spec import JIT_TRACER, CallSpec
-from attnsel.selection import pipeline
-from attnsel.transforms import size_workarounds
+from attnsel.planning import pipeline
 
 GPU, LARGE = pytest.mark.gpu, pytest.mark.xdist_group("large")
 OLD_CARD = Platform(accelerator="cuda", gpus=[Gpu("RTX 3090", (8, 6))], cudnn=(9, 10))

@@ -12,12 +12,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnsel
 from attnsel.adapters import registry
-from attnsel.autotune import verify
 from attnsel.core.request import Request
 from attnsel.masks import classify
 from attnsel.masks.types import KeyMask, Padding
-from attnsel.selection.candidates import candidates_of
-from attnsel.selection.describe import describe
+from attnsel.planning.autotune import verify
+from attnsel.planning.candidates import candidates_of
+from attnsel.planning.describe import describe
 
 INF, LOWEST = float("inf"), torch.finfo().min
 T, F = True, False

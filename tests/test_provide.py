@@ -155,4 +155,4 @@ from sageattention import sageattn
 print(sageattn.__module__)
 """
     result = run("--provide", "sageattention", script(tmp_path, text))
-    assert result.stdout.strip() == "attnsel.provided.sageattention", result.stderr
+    assert result.stdout.strip() == "attnsel.integrations.provided.sageattention", result.stderr

@@ -16,8 +16,14 @@ from test_packages import real_source
 from test_varlen import arguments, offsets
 
 import attnsel
-from attnsel.provided import attn_bias, bert_padding, flash_attn, sageattention, xformers
-from attnsel.transforms import window
+from attnsel.integrations.provided import (
+    attn_bias,
+    bert_padding,
+    flash_attn,
+    sageattention,
+    xformers,
+)
+from attnsel.masks import window
 
 efficient = xformers.memory_efficient_attention
 needs_archives = pytest.mark.skipif(

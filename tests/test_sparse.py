@@ -16,7 +16,7 @@ import attnsel
 from attnsel import Sparse
 from attnsel.dispatch import sparsity
 from attnsel.integrations.progress import progress_of
-from attnsel.sparse import call, reference
+from attnsel.kernels.sparse import call, reference
 
 
 def in_plain_torch(variant, query, key, value, keep, scale, options):

@@ -7,10 +7,10 @@ from support import DEVICE, clustered, error
 pytest.importorskip("triton")
 
 from attnsel import Sparse
-from attnsel.kernels import variants
-from attnsel.kernels.quantise import measure
+from attnsel.kernels.forward import variants
+from attnsel.kernels.forward.quantise import measure
 from attnsel.kernels.scheme import LOG2_E
-from attnsel.sparse import call, order, reference, samples, scheme, tiles
+from attnsel.kernels.sparse import call, order, reference, samples, scheme, tiles
 
 HERE = variants.gpu_of(torch.device(DEVICE))
 ON_GPU = DEVICE == "cuda"

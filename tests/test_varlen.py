@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import attnsel
-from attnsel.transforms import varlen
+from attnsel.masks import varlen
 
 LENGTHS = {
     "one": ([40], [33]),

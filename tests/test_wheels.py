@@ -18,9 +18,9 @@ from support import ROOT, run_python
 
 import attnsel
 from attnsel.adapters import registry
-from attnsel.advice import catalogue, installs, matching, needs, shells
-from attnsel.advice.target import Target, this_python
 from attnsel.cli import main
+from attnsel.core.advice import catalogue, installs, matching, needs, shells
+from attnsel.core.advice.target import Target, this_python
 from attnsel.core.spec import CallSpec
 
 WHEELS = catalogue.shipped().wheels
@@ -210,7 +210,9 @@ def test_the_refresh_reads_every_shipped_wheel_from_its_url():
 
 
 def test_a_refresh_adds_what_is_new_and_a_failed_one_changes_nothing(tmp_path):
-    data = shutil.copy(ROOT / "attnsel" / "advice" / catalogue.DATA_FILE, tmp_path / "data")
+    data = shutil.copy(
+        ROOT / "attnsel" / "core" / "advice" / catalogue.DATA_FILE, tmp_path / "data"
+    )
     new = "https://github.com/a/b/releases/download/v1/flash_attn-2.9.0%2Bcu132torch2.16-cp313-cp313-win_amd64.whl"
     elsewhere = new.replace("github.com", "example.org").replace("cp313", "cp312")
     (tmp_path / "list.md").write_text(f"[a]({new}) [b]({WHEELS[0].url}) [c]({elsewhere})")

@@ -22,7 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import attnsel
-from attnsel.transforms import ring
+from attnsel.dispatch import ring
 
 
 def wrapped(model, kind):

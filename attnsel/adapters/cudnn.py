@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from attnsel.adapters.transforms.layout import packed_copy
 from attnsel.compat import ops
 from attnsel.core.backend import Backend, Kernel, multiples_of_8
 from attnsel.core.limits import Limits, Reason
@@ -13,7 +14,6 @@ from attnsel.core.platform import Platform, capability
 from attnsel.core.request import Mask, Request, Result
 from attnsel.core.spec import HALF, CallSpec
 from attnsel.masks import convert
-from attnsel.transforms.layout import packed_copy
 
 _HIDDEN = -65504.0  # what torch gives cuDNN, some versions of which turn -inf into NaN
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from packaging.version import Version
 
-from attnsel.advice.target import parse_version
 from attnsel.compat import state
+from attnsel.core.advice.target import parse_version
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
 from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability, package
@@ -20,7 +20,7 @@ from attnsel.core.spec import HALF, CallSpec
 from attnsel.kernels.scheme import ValueFormat
 
 if TYPE_CHECKING:
-    from attnsel.kernels.variants import KernelKey
+    from attnsel.kernels.forward.variants import KernelKey
 
 _TRITON = Requirement("triton", "triton", "jit")
 _OLDEST_TRITON = "3.3"
@@ -56,7 +56,7 @@ def kept_keys(request: Request) -> torch.Tensor | None:
 
 
 def kernel_key(spec: CallSpec, values: ValueFormat) -> KernelKey:
-    from attnsel.kernels.variants import KernelKey
+    from attnsel.kernels.forward.variants import KernelKey
 
     dtype, head_dim = getattr(torch, spec.cast_dtypes[0]), -(-spec.head_dim // 8) * 8
     forms = (spec.causal, spec.mask is not None, spec.return_lse)
@@ -76,8 +76,8 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
 
     def load(platform: Platform, spec: CallSpec) -> Kernel:
         announce_wait(spec.device.type)
+        from attnsel.kernels.forward.variants import verified_variant
         from attnsel.kernels.op import attend, int8_attention
-        from attnsel.kernels.variants import verified_variant
 
         def run(request: Request) -> Result:
             keep = kept_keys(request)

@@ -21,7 +21,7 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
         return int8.BACKEND.load(platform, spec)
     spec = spec._replace(return_lse=True)  # the backward needs it
     forward = int8.BACKEND.load(platform, spec)
-    from attnsel.kernels import training
+    from attnsel.kernels.backward import training
 
     passes, failures = training.verified_passes(
         int8.kernel_key(spec, "float16"), spec.deterministic

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from attnsel.advice.target import parse_version
+from attnsel.adapters.transforms import cudnn_workarounds as cudnn
+from attnsel.adapters.transforms import gradients, layout, semantics
+from attnsel.adapters.transforms import sage_workarounds as sage
+from attnsel.adapters.transforms import size_workarounds as size
+from attnsel.core.advice.target import parse_version
 from attnsel.core.backend import Kernel
 from attnsel.core.errors import Rejection
 from attnsel.core.platform import Platform, capability, package
 from attnsel.core.request import Transform
 from attnsel.core.spec import JIT_TRACER, CallSpec
-from attnsel.transforms import cudnn_workarounds as cudnn
-from attnsel.transforms import gradients, layout, semantics
-from attnsel.transforms import sage_workarounds as sage
-from attnsel.transforms import size_workarounds as size
 
 
 @dataclass(frozen=True, kw_only=True)

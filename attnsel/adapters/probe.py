@@ -10,10 +10,10 @@ from dataclasses import replace
 import torch
 
 from attnsel.adapters.real_modules import import_real
-from attnsel.advice.messages import one_line
-from attnsel.advice.target import installed_version as installed_version
-from attnsel.advice.target import parse_version, this_os, too_old
 from attnsel.compat.state import autocast_dtype
+from attnsel.core.advice.messages import one_line
+from attnsel.core.advice.target import installed_version as installed_version
+from attnsel.core.advice.target import parse_version, this_os, too_old
 from attnsel.core.backend import Backend, Requirement
 from attnsel.core.errors import UnsupportedError
 from attnsel.core.platform import Gpu, Package, Platform

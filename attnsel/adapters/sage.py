@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 
 from attnsel.adapters.real_modules import import_real
+from attnsel.adapters.transforms.sage_workarounds import on_default_stream
 from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability, package
 from attnsel.core.request import Request, Result, Run
 from attnsel.core.spec import HALF, CallSpec
-from attnsel.transforms.sage_workarounds import on_default_stream
 
 _PACKAGE = Requirement("sageattention", "sageattention", "sageattn")
 

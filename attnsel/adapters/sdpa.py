@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from attnsel.adapters import cudnn, efficient, known_faults, sdpa_flash, sdpa_math
+from attnsel.adapters.transforms import split
 from attnsel.compat import ops
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.errors import UnsupportedError
@@ -17,7 +18,6 @@ from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
 from attnsel.core.request import Request, Result
 from attnsel.core.spec import TRANSFORM, CallSpec
-from attnsel.transforms import split
 
 
 def run_untouched(request: Request) -> Result:

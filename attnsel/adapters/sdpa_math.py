@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
+from attnsel.adapters.transforms.split import in_query_chunks
 from attnsel.compat import ops, state
 from attnsel.core.backend import Backend, Kernel
 from attnsel.core.limits import Limits
 from attnsel.core.request import Request, Result
 from attnsel.masks import convert
-from attnsel.transforms.split import in_query_chunks
 
 
 def _with_logits(request: Request) -> Result:

@@ -16,7 +16,7 @@ from attnsel.core.sparse import Sparse
 from attnsel.core.spec import CallSpec
 
 if TYPE_CHECKING:
-    from attnsel.kernels.variants import Variant
+    from attnsel.kernels.forward.variants import Variant
 
 
 def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
@@ -27,7 +27,7 @@ def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
 
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
     announce_wait(spec.device.type)
-    from attnsel.sparse import call
+    from attnsel.kernels.sparse import call
 
     kernel_key = int8.kernel_key(spec, "int8")
 

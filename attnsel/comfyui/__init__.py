@@ -1,1 +1,1 @@
-"""The ComfyUI nodes, and the command that installs them."""
+"""The entry point that users' `custom_nodes` folders import by name."""

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnsel.adapters.registry import parse_names
-from attnsel.comfyui.hook import SLOT, hook
-from attnsel.comfyui.sampling import Sampling
 from attnsel.core.errors import AttnselError, UsageError
 from attnsel.core.sparse import Sparse
-from attnsel.dispatch.check import backends, check
-from attnsel.dispatch.policy import BackendChoice
-from attnsel.dispatch.rules import parse_rules
+from attnsel.integrations.comfyui.hook import SLOT, hook
+from attnsel.integrations.comfyui.sampling import Sampling
+from attnsel.planning.check import backends, check
+from attnsel.planning.policy import BackendChoice
+from attnsel.planning.rules import parse_rules
 
 _WRAPPER = ("sampler_sample", "attnsel")  # by then, other nodes' patches are in the model
 _logger = logging.getLogger("attnsel")

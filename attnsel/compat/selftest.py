@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.utils.checkpoint
 
-from attnsel.advice.messages import one_line
 from attnsel.compat import checkpoint
+from attnsel.core.advice.messages import one_line
 
 
 def failure_of(proof: Callable[[], bool]) -> str | None:

@@ -1,1 +1,1 @@
-"""Plain values and pure checks. Only `masks`, `inputs` and `torch_private` import torch."""
+"""Plain values, pure checks, errors and advice. Only `call` imports torch."""

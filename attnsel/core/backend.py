@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from attnsel.advice.cards import Card
-from attnsel.advice.causes import UNKNOWN, explain
-from attnsel.advice.installs import advice_for
+from attnsel.core.advice.cards import Card
+from attnsel.core.advice.causes import UNKNOWN, explain
+from attnsel.core.advice.installs import advice_for
 from attnsel.core.errors import Rejection
 from attnsel.core.limits import Limits, Reason, reasons_against
 from attnsel.core.platform import Platform, package

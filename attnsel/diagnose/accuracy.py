@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 
 from attnsel.adapters.probe import hardware, hardware_of
-from attnsel.autotune import verify
 from attnsel.core.platform import capability
 from attnsel.core.request import Request
 from attnsel.dispatch.caller import NO_LAYER
-from attnsel.dispatch.policy import policy_of
 from attnsel.dispatch.run import attend
 from attnsel.masks.types import Dense
+from attnsel.planning.autotune import verify
+from attnsel.planning.policy import policy_of
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 _SAMPLED_ROWS, _SAMPLED_HEADS = 512, 4

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from attnsel.adapters.probe import hardware_of, probe
-from attnsel.advice.causes import UNKNOWN, explain
-from attnsel.advice.messages import one_line
+from attnsel.core.advice.causes import UNKNOWN, explain
+from attnsel.core.advice.messages import one_line
 from attnsel.core.backend import Backend
 from attnsel.core.errors import Rejection, UnsupportedError
 from attnsel.core.platform import capability, each_device
 from attnsel.core.spec import CallSpec
 from attnsel.diagnose import accuracy
-from attnsel.selection.candidates import rejections_of
+from attnsel.planning.candidates import rejections_of
 
 _RAGGED = accuracy.Shape(1, 2, 100, 64, 77)
 State = tuple[str, list[str]]

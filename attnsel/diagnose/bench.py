@@ -14,17 +14,17 @@ import torch
 
 from attnsel.adapters import registry
 from attnsel.adapters.probe import hardware
-from attnsel.advice.installs import PACKAGES
-from attnsel.advice.messages import one_line
-from attnsel.advice.target import installed_version
-from attnsel.autotune import timing
+from attnsel.core.advice.installs import PACKAGES
+from attnsel.core.advice.messages import one_line
+from attnsel.core.advice.target import installed_version
 from attnsel.core.errors import UnsupportedError, UsageError, nearest
 from attnsel.core.names import AUTOMATIC
 from attnsel.core.platform import Platform
 from attnsel.diagnose import accuracy, bench_text
 from attnsel.diagnose.accuracy import Shape, Tensors
 from attnsel.diagnose.machine import nvidia_gpus
-from attnsel.dispatch.check import check
+from attnsel.planning.autotune import timing
+from attnsel.planning.check import check
 
 SHAPES = {
     "sd15": Shape(2, 8, 4096, 40, 4096),

@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 
 from attnsel.adapters import registry, sparse
-from attnsel.advice.messages import one_line
-from attnsel.autotune import timing, verify
+from attnsel.adapters.transforms import split
 from attnsel.compat import state
+from attnsel.core.advice.messages import one_line
 from attnsel.core.errors import UnsupportedError, UsageError
 from attnsel.core.names import AUTOMATIC
 from attnsel.core.request import Request, Run
@@ -21,14 +21,14 @@ from attnsel.core.sparse import options_in
 from attnsel.diagnose.comparison import Comparison, LayerResult
 from attnsel.dispatch import run
 from attnsel.dispatch.caller import NO_LAYER
-from attnsel.dispatch.check import backends as all_backends
 from attnsel.dispatch.context import Context
 from attnsel.dispatch.nonfinite import is_finite
-from attnsel.dispatch.normalise import normalise
-from attnsel.dispatch.policy import BackendChoice, policy_of
 from attnsel.dispatch.sparsity import why_unsuited
-from attnsel.routing.api import observing
-from attnsel.transforms import split
+from attnsel.integrations.api import observing
+from attnsel.planning.autotune import timing, verify
+from attnsel.planning.check import backends as all_backends
+from attnsel.planning.normalise import normalise
+from attnsel.planning.policy import BackendChoice, policy_of
 
 _SECONDS_TO_TIME = 0.02
 _ROWS = 64

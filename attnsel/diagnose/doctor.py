@@ -8,7 +8,7 @@ import platform as host
 import sys
 from typing import Any
 
-from attnsel.advice.causes import UNKNOWN, explain, explain_warning
+from attnsel.core.advice.causes import UNKNOWN, explain, explain_warning
 from attnsel.core.errors import UsageError
 from attnsel.core.names import AUTOMATIC
 from attnsel.diagnose import machine, verdict

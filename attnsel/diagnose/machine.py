@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from attnsel.advice import cards
+from attnsel.core.advice import cards
 
 _PREFIXES = ("ATTNSEL_", "DIFFUSERS_ATTN_", "TORCH_CUDNN_SDPA_", "TORCH_ROCM_AOTRITON_")
 _OTHERS = ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES")

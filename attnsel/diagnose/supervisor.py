@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from attnsel.advice.messages import last_words
+from attnsel.core.advice.messages import last_words
 from attnsel.diagnose.worker import NEXT_BACKEND
 
 # The worker sees the packages that this process sees, and no others.

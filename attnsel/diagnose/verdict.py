@@ -5,8 +5,8 @@ from __future__ import annotations
 import platform as host
 from typing import Any
 
-from attnsel.advice import cards, installs, needs, shells, target
-from attnsel.advice.target import Target, installed_version
+from attnsel.core.advice import cards, installs, needs, shells, target
+from attnsel.core.advice.target import Target, installed_version
 from attnsel.core.errors import listed
 
 Facts = dict[str, Any]

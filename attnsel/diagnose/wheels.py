@@ -9,8 +9,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from attnsel.advice import cards, installs, needs, shells, target
-from attnsel.advice.target import Target
+from attnsel.core.advice import cards, installs, needs, shells, target
+from attnsel.core.advice.target import Target
 from attnsel.core.errors import UsageError, nearest
 from attnsel.core.text import paragraph
 from attnsel.diagnose import machine

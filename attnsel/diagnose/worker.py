@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from attnsel.advice.messages import one_line
+from attnsel.core.advice.messages import one_line
 from attnsel.core.errors import UsageError
 from attnsel.core.names import AUTOMATIC
 
@@ -17,8 +17,8 @@ NEXT_BACKEND = b"\0"
 
 
 def _variable_problems() -> list[str]:
-    from attnsel.dispatch.policy import requested_names, requested_policy, with_names
-    from attnsel.dispatch.rules import requested_rules
+    from attnsel.planning.policy import requested_names, requested_policy, with_names
+    from attnsel.planning.rules import requested_rules
 
     checks: list[Callable[[], object]] = [
         lambda: requested_names("auto"),

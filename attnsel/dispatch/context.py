@@ -10,9 +10,9 @@ from attnsel.compat import checkpoint, state
 from attnsel.core.request import Request
 from attnsel.core.spec import FAKE, HIGHER_ORDER, TRANSFORM
 from attnsel.dispatch.caller import Caller
-from attnsel.dispatch.plan import Plan
-from attnsel.dispatch.policy import Policy
-from attnsel.dispatch.replay import Checkpoints, enclosing_checkpoints
+from attnsel.dispatch.checkpoint import Checkpoints, enclosing_checkpoints
+from attnsel.planning.plan import Plan
+from attnsel.planning.policy import Policy
 
 
 @dataclass(slots=True)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from attnsel.adapters.sdpa_math import log_sum_exp
+from attnsel.adapters.transforms.gradients import no_second_derivatives
 from attnsel.compat import state
 from attnsel.core.request import Request, Result, Run
-from attnsel.dispatch.normalise import cast_like_autocast, normalise
 from attnsel.masks.types import Dense
-from attnsel.transforms.gradients import no_second_derivatives
+from attnsel.planning.normalise import cast_like_autocast, normalise
 
 
 class _Gradient(torch.autograd.Function):

@@ -6,6 +6,11 @@ import math
 
 import torch
 
+from attnsel.adapters.transforms.gradients import (
+    Gradients,
+    gradients_through,
+    with_reviewed_gradients,
+)
 from attnsel.compat import state
 from attnsel.core.errors import NonFiniteError, UsageError
 from attnsel.core.request import Request, Result, Run
@@ -13,8 +18,7 @@ from attnsel.core.respelling import respelled
 from attnsel.core.spec import FAKE, dtype_name
 from attnsel.dispatch.caller import Caller
 from attnsel.dispatch.context import Context
-from attnsel.dispatch.policy import Policy
-from attnsel.transforms.gradients import Gradients, gradients_through, with_reviewed_gradients
+from attnsel.planning.policy import Policy
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -7,16 +7,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnsel.adapters import sdpa
-from attnsel.advice.messages import one_line
 from attnsel.compat import checkpoint, intercept, state
+from attnsel.core.advice.messages import one_line
 from attnsel.core.errors import AttnselError, Rejection, UnsupportedError
 from attnsel.core.request import Request, Result
-from attnsel.dispatch import lse, nonfinite, opaque, sparsity
+from attnsel.dispatch import lse, nonfinite, sparsity
 from attnsel.dispatch.caller import Caller
+from attnsel.dispatch.checkpoint import policy_in_force
 from attnsel.dispatch.context import Context, context_of
-from attnsel.dispatch.normalise import normalise, validate
-from attnsel.dispatch.plan import Plan, ReadMask, make_plan, plans, replay_plan
-from attnsel.dispatch.policy import (
+from attnsel.dispatch.ring import around_ring
+from attnsel.masks.classify import with_mask_read
+from attnsel.masks.varlen import within_segments
+from attnsel.masks.window import within_window
+from attnsel.planning import opaque
+from attnsel.planning.candidates import is_out_of_memory
+from attnsel.planning.describe import describe
+from attnsel.planning.normalise import normalise, validate
+from attnsel.planning.plan import Plan, ReadMask, make_plan, plans, replay_plan
+from attnsel.planning.policy import (
     Policy,
     policy_of,
     without_lossy,
@@ -24,13 +32,6 @@ from attnsel.dispatch.policy import (
     without_progress,
     without_sparse,
 )
-from attnsel.dispatch.replay import policy_in_force
-from attnsel.masks.classify import with_mask_read
-from attnsel.selection.candidates import is_out_of_memory
-from attnsel.selection.describe import describe
-from attnsel.transforms.ring import around_ring
-from attnsel.transforms.varlen import within_segments
-from attnsel.transforms.window import within_window
 
 _FP32 = policy_of(("fp32",))
 

@@ -1,1 +1,1 @@
-"""What diffusers and transformers need in order to be routed."""
+"""`set_backend`, and what diffusers, transformers, ComfyUI and the provided packages need."""

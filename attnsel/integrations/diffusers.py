@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from attnsel.integrations.switch import Switch
+from attnsel.routing.switch import Switch
 
 _MODULE = "diffusers.models.attention_processor"
 _SDPA_PROCESSORS = {

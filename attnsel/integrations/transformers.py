@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from attnsel.compat import state
-from attnsel.integrations.switch import Switch
+from attnsel.routing.switch import Switch
 
 _NAME = "attnsel"
 _TABLE, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"

@@ -6,8 +6,8 @@ from typing import cast
 
 import torch
 
+from attnsel.kernels.forward.variants import KernelKey, empty_output, verified_variant
 from attnsel.kernels.scheme import ValueFormat
-from attnsel.kernels.variants import KernelKey, empty_output, verified_variant
 
 
 def require_valid(

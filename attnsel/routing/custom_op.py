@@ -14,19 +14,19 @@ from typing import Any, NoReturn
 
 import torch
 
+from attnsel.adapters.transforms.gradients import no_second_derivatives
 from attnsel.compat import checkpoint, intercept, state
 from attnsel.core.errors import UsageError
 from attnsel.core.request import Request, Segments, Window
 from attnsel.dispatch import run
 from attnsel.dispatch.caller import NO_LAYER
-from attnsel.dispatch.normalise import cast_like_autocast, leading_shape
-from attnsel.dispatch.policy import requested_policy
 from attnsel.masks.types import Dense
+from attnsel.planning.describe import result_dtype
+from attnsel.planning.normalise import cast_like_autocast, leading_shape
+from attnsel.planning.policy import requested_policy
 from attnsel.routing.intercept import count_traced_call, this_thread
 from attnsel.routing.route import Route, route_of_id
 from attnsel.routing.saved_graph import SavedGraph, with_strides
-from attnsel.selection.describe import result_dtype
-from attnsel.transforms.gradients import no_second_derivatives
 
 _TENSORS = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask"
 _SCHEMA = (

@@ -15,9 +15,9 @@ from attnsel.core.errors import UsageError
 from attnsel.core.request import Request
 from attnsel.core.sparse import options_in
 from attnsel.dispatch.caller import NO_LAYER
-from attnsel.dispatch.policy import BackendChoice, requested_policy
 from attnsel.dispatch.run import attend
 from attnsel.masks.types import Dense
+from attnsel.planning.policy import BackendChoice, requested_policy
 from attnsel.routing import custom_op
 from attnsel.routing.intercept import count_traced_call, this_thread
 from attnsel.routing.mode import current_route

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from attnsel.core.errors import UsageError
 from attnsel.core.request import Segments
-from attnsel.dispatch.policy import BackendChoice
 from attnsel.masks.segments import require_well_formed
+from attnsel.planning.policy import BackendChoice
 from attnsel.routing import entry
 from attnsel.routing.mode import is_inside_layer
 

@@ -15,11 +15,11 @@ from attnsel.compat import checkpoint, intercept, ops
 from attnsel.core.errors import UsageError
 from attnsel.core.request import Request
 from attnsel.core.respelling import COMMAND_LINE
-from attnsel.dispatch import rules
-from attnsel.dispatch.policy import BackendChoice, requested_policy, with_names
 from attnsel.dispatch.report import Record, Report
 from attnsel.dispatch.run import attend
 from attnsel.masks.types import Dense
+from attnsel.planning import rules
+from attnsel.planning.policy import BackendChoice, requested_policy, with_names
 from attnsel.routing import custom_op, entry, packages
 from attnsel.routing.route import Route
 

@@ -13,8 +13,8 @@ from torch import nn
 
 from attnsel.core.errors import UsageError
 from attnsel.dispatch.caller import Caller
-from attnsel.dispatch.policy import Policy
-from attnsel.integrations.switch import Switch
+from attnsel.planning.policy import Policy
+from attnsel.routing.switch import Switch
 
 FUSED_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _routes: weakref.WeakValueDictionary[int, Route] = weakref.WeakValueDictionary()

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from attnsel.core.errors import UsageError
-from attnsel.routing import context_parallel
+from attnsel.integrations import context_parallel
 from attnsel.routing.route import Route
 from attnsel.routing.scope import Target, routed_method
 

@@ -1,0 +1,166 @@
+"""Ring attention: each rank keeps its queries, and the ranks' keys and values pass by.
+
+Half of the heads go round at a time. So beside its own shard of K and V, a rank holds half a shard
+that it computes on and half a shard that is arriving.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from attnsel.adapters.transforms.gradients import no_second_derivatives
+from attnsel.compat import state
+from attnsel.core.errors import UsageError
+from attnsel.core.request import Request, Result, Run, joined
+from attnsel.dispatch.exchange import regroup, start_shift
+from attnsel.masks.classify import padding_as_bools
+from attnsel.masks.types import Dense
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+class _Ring(NamedTuple):
+    """One call for some of the heads, without its q, k and v."""
+
+    run: Run
+    group: Any
+    lengths: list[int]
+    """Each rank's keys."""
+    mask: torch.Tensor | None
+    """Over the keys of all ranks."""
+    scale: float | None
+
+    def attend(self, owner: int, *tensors: torch.Tensor) -> Tensors:
+        """To the keys of one rank: the output, and the log-sum-exp as [B, H, Sq, 1]."""
+        query, key, value = tensors
+        mask = None if self.mask is None else Dense(self.mask.split(self.lengths, 3)[owner])
+        result = self.run(Request(query, key, value, mask, scale=self.scale, return_lse=True))
+        assert result.lse is not None
+        return result.out, result.lse[..., None]
+
+    def circulate(self, key: torch.Tensor, value: torch.Tensor, visit: Callable[..., None]) -> None:
+        """Call `visit(owner, key, value)` for each rank, while the next rank's are on their way."""
+        rank, size = dist.get_rank(self.group), len(self.lengths)
+        held = [key.contiguous(), value.contiguous()]
+        for step in range(size - 1):
+            owner = (rank - step) % size
+            wait = start_shift(held, self.lengths[owner - 1], self.group)
+            try:
+                visit(owner, *held)
+            finally:
+                held = wait()
+        visit((rank + 1) % size, *held)
+
+
+def _share(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """Of a row's weight, from two log-sum-exps. A row that sees no key has none."""
+    return torch.where(part == -torch.inf, 0.0, (part - whole).exp())
+
+
+def _forward(ring: _Ring, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Tensors:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    out = query.new_zeros(*query.shape[:3], value.shape[3], dtype=wide)
+    lse, dtype = torch.full_like(out[..., :1], -torch.inf), query.dtype
+
+    def merge(owner: int, *block: torch.Tensor) -> None:
+        nonlocal lse, dtype
+        block_out, block_lse = ring.attend(owner, query, *block)
+        lse, dtype = torch.logaddexp(lse, block_lse.to(wide)), block_out.dtype
+        out.lerp_(block_out.to(wide), _share(block_lse, lse))
+
+    ring.circulate(key, value, merge)
+    return out.to(dtype), lse
+
+
+class _RingAttention(torch.autograd.Function):
+    """It saves its own shard alone. In backward, K and V go round again with their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, ring: _Ring, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.ring, ctx.autocast = ring, state.autocast_dtype(tensors[0].device.type)
+        ctx.stays_routed = True
+        out, lse = _forward(ring, *tensors)
+        ctx.save_for_backward(*tensors, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            reason = "create_graph is on; ring attention has no second derivatives."
+            raise no_second_derivatives("attnsel", reason, "Use Ulysses attention.")
+        ring, (query, key, value, out, lse) = ctx.ring, ctx.saved_tensors
+        query_gradient = torch.zeros_like(query, dtype=lse.dtype)
+        wait: Callable[[], list[torch.Tensor]] | None = None  # for the earlier ranks' sums
+
+        def differentiate(owner: int, *block: torch.Tensor) -> None:
+            nonlocal wait
+            leaves = [x.detach().requires_grad_() for x in (query, *block)]
+            with state.recomputing(query.device.type, ctx.autocast):
+                block_out, block_lse = ring.attend(owner, *leaves)
+            # out is the sum of share * block_out over the blocks, and the shares sum to 1.
+            weighted = _share(block_lse, lse) * gradient
+            of_lse = (weighted * (block_out.to(lse.dtype) - out)).sum(3, keepdim=True)
+            found = torch.autograd.grad((block_out, block_lse), leaves, (weighted, of_lse))
+            query_gradient.add_(found[0])
+            sums = [x.to(lse.dtype) for x in found[1:]]
+            if wait is not None:
+                sums = [x.add_(mine) for x, mine in zip(wait(), sums, strict=True)]
+            wait = start_shift([x.contiguous() for x in sums], ring.lengths[owner - 1], ring.group)
+
+        ring.circulate(key, value, differentiate)
+        assert wait is not None
+        return None, query_gradient, *wait()
+
+
+def _gathered(request: Request, group: Any, lengths: list[int]) -> Request:
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
+        padded = F.pad(tensor, (0, 0, 0, max(lengths) - tensor.shape[2]))
+        parts = regroup(padded, None, 2, group).chunk(len(lengths), 2)
+        return torch.cat([x[:, :, :length] for x, length in zip(parts, lengths, strict=True)], 2)
+
+    return request.with_tensors(request.query, whole(request.key), whole(request.value))
+
+
+def _whole_mask(request: Request, keys: int) -> torch.Tensor | None:
+    mask = request.attn_mask
+    if mask is not None and (mask.dim() > 4 or mask.shape[-1:] not in [(), (1,), (keys,)]):
+        raise UsageError(
+            f"attn_mask has shape {list(mask.shape)}, and the ring has {keys} keys. "
+            "Pass a [batch, 1, 1, keys] mask, over this rank's keys or over all."
+        )
+    return None if mask is None else mask[(None,) * (4 - mask.dim())].expand(-1, -1, -1, keys)
+
+
+def around_ring(run: Run, request: Request, has_lse: bool) -> Result:
+    """On 4-D tensors. A call whose blocks cannot be merged runs on all the keys at once."""
+    group: Any = state.process_group(request.ring)
+    lengths = [request.key.shape[2]] * dist.get_world_size(group)
+    if request.ring_is_uneven:
+        lengths = regroup(
+            torch.tensor(lengths[:1], device=request.key.device), None, 0, group
+        ).tolist()
+    request, mask = replace(request, ring=""), _whole_mask(request, sum(lengths))
+    # All ranks must decide alike, so only a mask that they share is judged by its values.
+    if mask is not None and mask.is_floating_point() and mask.shape[2] == 1:
+        mask = padding_as_bools(mask)
+    is_bias = mask is not None and mask.dtype != torch.bool
+    heads = request.query.shape[1]
+    if not has_lse or is_bias or request.dropout_p or request.grouped:
+        return run(_gathered(request, group, lengths))
+    parts, bounds = [], [*range(0, heads, max(heads // 2, 1)), heads]
+    for some in itertools.starmap(slice, itertools.pairwise(bounds)):
+        their_mask = mask if mask is None or mask.shape[1] == 1 else mask[:, some]
+        ring = _Ring(run, group, lengths, their_mask, request.scale)
+        tensors = [x[:, some] for x in request.tensors]
+        if request.needs_gradient:
+            parts.append(Result(_RingAttention.apply(ring, *tensors)))  # type: ignore[no-untyped-call]
+        else:
+            parts.append(Result(_forward(ring, *tensors)[0]))
+    return joined(parts, 1)

@@ -1,0 +1,259 @@
+"""Setting, restoring and reporting a model's backend."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import nn
+
+from attnsel.compat import checkpoint, intercept
+from attnsel.core.errors import UsageError, unsupported
+from attnsel.core.request import Request
+from attnsel.core.spec import CallSpec
+from attnsel.dispatch.report import Record, Report, family
+from attnsel.integrations import diffusers, targets, transformers
+from attnsel.integrations.progress import progress_of
+from attnsel.planning.check import declared_spec, exact_alternatives, rejections_of_all
+from attnsel.planning.policy import (
+    BackendChoice,
+    MaskPromise,
+    OnNonFinite,
+    Policy,
+    policy_of,
+    requested_policy,
+    with_names,
+)
+from attnsel.planning.rules import Rule, Rules, requested_rules
+from attnsel.planning.weights import float32_weights
+from attnsel.routing import bypass, subclass
+from attnsel.routing.discovery import Layer, find_layers
+from attnsel.routing.intercept import require_interception
+from attnsel.routing.route import Route
+
+Autocast = torch.dtype | Literal[False] | None
+_WEIGHTS_NAMED = 4
+
+
+def _require_fit(policy: Policy, layers: list[Layer], what: str, autocast: Autocast) -> None:
+    """Check what was declared against the accelerator, wherever the model is for now."""
+    weights = []
+    if autocast is False:
+        weights = [
+            f"{each.name}.{name}" for each in layers for name in float32_weights(each.module)
+        ]
+    spec = declared_spec(torch.float32 if weights else None, autocast, policy.mask, policy.training)
+    rejections = rejections_of_all(policy.names, spec, None)
+    if policy.sparse is not None and policy.names == ("sparse", "fast"):  # it must run some calls
+        rejections += rejections_of_all(("sparse",), CallSpec(), None)
+    if not rejections:
+        return
+    more = f" and {len(weights) - _WEIGHTS_NAMED} more" if len(weights) > _WEIGHTS_NAMED else ""
+    note = f"\n    These weights are float32: {', '.join(weights[:_WEIGHTS_NAMED])}{more}."
+    rejections = [
+        replace(each, reason=each.reason + note) if weights and each.subject == "dtype" else each
+        for each in rejections
+    ]
+    raise unsupported(rejections, what, exact_alternatives(spec))
+
+
+def _meant_for(model: object, policy: Policy) -> dict[str, nn.Module]:
+    return targets.components(model) if policy.automatic else targets.denoisers(model)
+
+
+def _policies(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[Layer, Policy]:
+    """The layers to route. A rule also reaches components that the backend is not meant for."""
+    meant = _meant_for(model, policy)
+    spellings = {
+        layer: (layer.name, layer.name.removeprefix(f"{prefix}."), prefix in meant)
+        for prefix, part in (targets.components(model) if rules else meant).items()
+        for layer in find_layers(part, prefix)
+    }
+    if not spellings:
+        raise UsageError(
+            f"{type(model).__name__} has no attention to route: none of its modules calls "
+            "torch.nn.functional.scaled_dot_product_attention. Pass the model that holds the "
+            "attention layers, or call attnsel.attention where attention is written by hand. "
+            "If it calls flash-attn, SageAttention or xformers, call attnsel.provide first."
+        )
+    for rule in rules:
+        if not any(rule.matches(*each[:2]) for each in spellings.values()):
+            raise rule.unmatched(layer.name for layer in spellings)
+    policies = {}
+    for layer, (name, short_name, is_meant) in spellings.items():
+        first = next((rule for rule in rules if rule.matches(name, short_name)), None)
+        if first is not None or is_meant:
+            policies[layer] = (
+                policy if first is None else with_names(policy, first.names, first.sparse)
+            )
+    return policies
+
+
+def _attach(model: object, layers: list[Layer]) -> list[Route]:
+    """Give the layers their routes, and switch their libraries over to SDPA."""
+    require_interception()
+    classes = [subclass.routed_class(layer.module, layer.methods) for layer in layers]
+    modules = [layer.module for layer in layers]
+    switches = transformers.switches_for(modules, targets.all_modules(targets.components(model)))
+    switches |= {each: switch for each in modules if (switch := diffusers.switch_for(each))}
+
+    # Nothing below can be refused.
+    routes, routed = [], set(modules)
+    for layer, routed_class in zip(layers, classes, strict=True):
+        route = subclass.attach(layer.module, layer.name, routed_class)
+        route.has_compiled_parts = layer.has_compiled_parts
+        route.expects_calls = layer.reaches_sdpa and not diffusers.is_softmax_free(layer.module)
+        route.is_innermost = len(routed.intersection(layer.module.modules())) == 1
+        if layer.module in switches:
+            route.switch = switches[layer.module]
+            route.switch.apply(layer.module)
+        routes.append(route)
+    return routes
+
+
+def _install(
+    model: object,
+    backend: BackendChoice,
+    mask: MaskPromise,
+    autocast: Autocast,
+    training: bool,
+    rules: Rules,
+    on_nonfinite: OnNonFinite,
+) -> Policy:
+    declared_spec(None, autocast, mask, training)
+    policy = requested_policy(backend, mask, on_nonfinite, bool(training))
+    policies = _policies(model, policy, requested_rules(rules))
+    for each in dict.fromkeys(policies.values()):
+        layers = [layer for layer in policies if policies[layer] == each]
+        what = type(model).__name__ if each == policy else family(layers[0].name)
+        _require_fit(each, layers, what, autocast)
+    warned: set[str] = set()
+    for layer, route in zip(policies, _attach(model, list(policies)), strict=True):
+        route.name, route.record = layer.name, Record(warned)
+        route.set_policy(policies[layer])
+        route.progress = progress_of(model) or route.progress
+    return policy
+
+
+def _remove_route(module: nn.Module) -> None:
+    route = subclass.route_of(module)
+    if route is not None:
+        route.set_policy(None)
+        route.after_recompute(
+            lambda: None if route.policy or route.observer else subclass.detach(module)
+        )
+
+
+def set_backend(
+    model: object,
+    backend: BackendChoice = "auto",
+    *,
+    mask: MaskPromise = None,
+    autocast: Autocast = None,
+    training: bool = False,
+    rules: Rules = None,
+    on_nonfinite: OnNonFinite = None,
+) -> None:
+    """Run the attention of a module, or of a diffusers pipeline, on `backend`.
+
+    Under one name, a call that does not fit raises UnsupportedError. Under a list, each call
+    runs on the first backend that fits. ATTNSEL_BACKEND replaces `backend`.
+
+    What is declared is checked now, and a refusal changes nothing:
+        mask: False (nothing is masked), "padding" (only key padding) or True (any mask).
+        autocast: the dtype that the model will run under, or False for no autocast.
+        training: gradients will be needed. No call is then lossy while they are enabled.
+
+    `rules` maps a glob over layer names to another backend; the first match wins.
+    `on_nonfinite` is "retry" to run a call that gave NaN or infinity again in float32, or "raise".
+    """
+    policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite)
+    bypass.watch_next_pass(_meant_for(model, policy), again=True)
+
+
+def reset_backend(model: object) -> None:
+    """Undo `set_backend`. A model that has none is left alone."""
+    for module in targets.all_modules(targets.components(model)):
+        _remove_route(module)
+        bypass.forget(module)
+
+
+@contextlib.contextmanager
+def use_backend(
+    model: object,
+    backend: BackendChoice = "auto",
+    *,
+    mask: MaskPromise = None,
+    autocast: Autocast = None,
+    training: bool = False,
+    rules: Rules = None,
+    on_nonfinite: OnNonFinite = None,
+) -> Iterator[None]:
+    """`set_backend` for one block, after which the earlier backend and its report return."""
+    modules = targets.all_modules(targets.components(model))
+    routes = {module: route for module in modules if (route := subclass.route_of(module))}
+    before = {m: (r.name, r.policy, r.record) for m, r in routes.items() if r.policy is not None}
+    policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite)
+    bypass.watch_next_pass(_meant_for(model, policy), again=False)
+    try:
+        yield
+    finally:
+        # The recompute of a checkpoint around this block will enter the block again.
+        around = (
+            [each.identity for each in checkpoint.enclosing()]
+            if checkpoint.is_any_on_stack()
+            else []
+        )
+        for module in modules:
+            if module in before:
+                route = routes[module]
+                route.name, earlier, route.record = before[module]
+                route.set_policy(earlier)
+                continue
+            if added := subclass.route_of(module):
+                added.awaited -= [each for each in around if each is not None]
+            _remove_route(module)
+            if not before:
+                bypass.forget(module)
+
+
+@contextlib.contextmanager
+def observing(model: object, observer: Callable[[str, Request, bool], None]) -> Iterator[None]:
+    """Show `observer` every call. A layer keeps its backend, or else runs on plain SDPA."""
+    layers = list(_policies(model, policy_of(("auto",)), ()))
+    routes = _attach(model, layers)
+    outer = [route.observer for route in routes]
+    for layer, route in zip(layers, routes, strict=True):
+        route.observer = functools.partial(observer, layer.name)
+    try:
+        yield
+    finally:
+        for layer, route, before in zip(layers, routes, outer, strict=True):
+            route.observer = before
+            if route.policy is None:
+                _remove_route(layer.module)
+
+
+def _record_of(module: nn.Module) -> Record | None:
+    route = subclass.route_of(module)
+    if route is None or route.policy is None:
+        return bypass.record_of(module)
+    record = route.record
+    has_run = record.calls or record.not_routed or record.idle_when_compiled
+    return record if has_run or (route.expects_calls and route.is_innermost) else None
+
+
+def report(model: object) -> Report:
+    """What has run in each layer since its backend was set, and why not the others."""
+    return Report(
+        {
+            intercept.plain_name(name) or type(module).__name__: record
+            for prefix, part in targets.components(model).items()
+            for name, module in part.named_modules(prefix=prefix)
+            if (record := _record_of(module))
+        }
+    )

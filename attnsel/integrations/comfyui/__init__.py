@@ -1,0 +1,1 @@
+"""What the ComfyUI nodes run on, and the command that installs them."""

@@ -1,0 +1,1 @@
+"""The INT8 backward, portable and for Hopper."""

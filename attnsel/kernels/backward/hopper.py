@@ -1,0 +1,137 @@
+"""The Hopper backward's three launches, with the small kernels before and after the main one."""
+
+import torch
+import triton
+import triton.language as tl
+
+from attnsel.kernels.backward.hopper_kernel import N, bwd_kernel
+from attnsel.kernels.backward.saved import Gradients, Saved, empty_gradients
+from attnsel.kernels.backward.tile import (
+    CHANNELS,
+    TILE,
+    quantised_rows,
+    row_offsets,
+    store_unrotated,
+)
+from attnsel.kernels.direct_launch import launch
+from attnsel.kernels.forward.quantise import aligned, wide_strides
+from attnsel.kernels.hopper_ring import descriptor
+from attnsel.kernels.numerics import STRIDE_UNIT
+from attnsel.kernels.scheme import BACKWARD_TILE, LOG2_E
+
+
+@triton.jit
+def _locate(heads: tl.tensor, length: tl.tensor) -> tl.tuple:
+    blocks = tl.cdiv(length, TILE)
+    batch_head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    return batch_head // heads, batch_head % heads, block * TILE + tl.arange(0, TILE)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("heads", "length", "q_batch", "q_head", "q_row"),
+        *("o_batch", "o_head", "o_row", "g_batch", "g_head", "g_row"),
+    ]
+)
+def _prepare_queries(
+    QInt8: tl.tensor,  # [B * H * blocks * TILE, D], written here like the next four
+    QBlocks: tl.tensor,
+    GBlocks: tl.tensor,
+    Vectors: tl.tensor,  # [B * H * blocks, 4, TILE]: the query's step, minus lse, and delta
+    DQSums: tl.tensor,
+    Lse: tl.tensor,
+    Q: tl.tensor,
+    Out: tl.tensor,
+    Gradient: tl.tensor,
+    heads: tl.int32,
+    length: tl.int32,
+    q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
+    o_batch: tl.int64, o_head: tl.int64, o_row: tl.int64,
+    g_batch: tl.int64, g_head: tl.int64, g_row: tl.int64,
+    HEAD_DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> None:  # fmt: skip
+    batch, head, rows = _locate(heads, length)
+    channels = tl.arange(0, D)[None, :]
+    is_there = (rows < length)[:, None] & (channels < HEAD_DIM)
+    Q += ((batch * q_batch + head * q_head + rows * q_row) * STRIDE_UNIT)[:, None]
+    Out += ((batch * o_batch + head * o_head + rows * o_row) * STRIDE_UNIT)[:, None]
+    Gradient += ((batch * g_batch + head * g_head + rows * g_row) * STRIDE_UNIT)[:, None]
+    query = tl.load(Q + channels, is_there, other=0.0)
+    gradient = tl.load(Gradient + channels, is_there, other=0.0)
+    output = tl.load(Out + channels, is_there, other=0.0)
+    Lse += (batch * heads + head).to(tl.int64) * length
+    lse = tl.load(Lse + rows, rows < length, other=float("inf"))
+
+    place = tl.program_id(0).to(tl.int64)
+    offsets = place * (TILE * D) + row_offsets(D)
+    narrow, steps = quantised_rows(query)
+    tl.store(QInt8 + offsets, narrow)
+    tl.store(QBlocks + offsets, query)
+    tl.store(GBlocks + offsets, gradient)
+    tl.store(DQSums + offsets, 0.0)
+    delta = tl.sum(gradient.to(tl.float32) * output.to(tl.float32), 1)
+    Vectors += place * (4 * TILE) + tl.arange(0, TILE)
+    tl.store(Vectors, steps)
+    tl.store(Vectors + TILE, 0.0 * delta - lse)  # so that what is not finite reaches dV too
+    tl.store(Vectors + 2 * TILE, delta)
+
+
+@triton.jit(do_not_specialize=["heads", "length", "d_batch", "d_head", "d_row"])
+def _finish_dq(
+    DQSums: tl.tensor,
+    DQ: tl.tensor,
+    scale: tl.float32,
+    heads: tl.int32,
+    length: tl.int32,
+    d_batch: tl.int64, d_head: tl.int64, d_row: tl.int64,
+    HEAD_DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> None:  # fmt: skip
+    batch, head, rows = _locate(heads, length)
+    DQSums += tl.program_id(0).to(tl.int64) * (TILE * D) + tl.arange(0, TILE * CHANNELS)
+    sums = ()
+    for part in tl.static_range(D // CHANNELS):
+        # From [eight channels, warp, row, pair of channels, lower eight rows, channel].
+        by_thread = tl.load(DQSums + part * TILE * CHANNELS).reshape(CHANNELS // 8, 4, 8, 4, 2, 2)
+        sums += (by_thread.permute(1, 4, 2, 0, 3, 5).reshape(TILE, CHANNELS),)  # type: ignore[assignment]
+    DQ += (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
+    store_unrotated(DQ, rows < length, sums, scale, HEAD_DIM)
+
+
+def backward(saved: Saved, gradient: torch.Tensor, causal: bool, scale: float) -> Gradients:
+    query, output, gradient, value = map(
+        aligned, (saved.query, saved.output, gradient, saved.value)
+    )
+    batch, heads, length, head_dim = query.shape
+    _, kv_heads, key_length, _ = value.shape
+    dim, blocks, tiles = saved.key.shape[1], -(-length // BACKWARD_TILE), -(-key_length // N.value)
+    grid, types = (batch * heads * blocks, 1), (query.device, query.dtype, saved.order is None)
+
+    shape = (grid[0] * BACKWARD_TILE, dim)
+    matrices = [query.new_empty(shape, dtype=each) for each in (torch.int8, *[query.dtype] * 2)]
+    vectors, sums = (
+        query.new_empty(each, dtype=torch.float32)
+        for each in (4 * shape[0], (shape[0] * dim // 32, 32))
+    )
+    strides = (*wide_strides(query), *wide_strides(output), *wide_strides(gradient))
+    sources = (saved.lse, query, output, gradient, heads, length, *strides)
+    launch(_prepare_queries, grid, types, (*matrices, vectors, sums, *sources), (head_dim, dim))
+
+    dq, dk, dv = empty_gradients(saved)
+    launch(
+        bwd_kernel,
+        (batch * kv_heads * tiles, 1),
+        types,
+        (*(descriptor(each, BACKWARD_TILE) for each in matrices),
+         descriptor(vectors, 4 * BACKWARD_TILE), descriptor(sums, 2 * dim),
+         saved.key, saved.key_scale, saved.order, saved.key_counts, value, dk, dv,
+         scale, scale * LOG2_E, heads // kv_heads, kv_heads, blocks, key_length, tiles,
+         *wide_strides(value), *wide_strides(dk)),
+        (head_dim, causal),
+        num_warps=4,
+        maxnreg=168,
+    )  # fmt: skip
+    arguments = (sums, dq, scale, heads, length, *wide_strides(dq))
+    launch(_finish_dq, grid, types, arguments, (head_dim, dim))
+    return dq, dk, dv

@@ -1,0 +1,123 @@
+"""What the backward's two kernels do alike: a tile's four INT8 products, and the way out."""
+
+import triton
+import triton.language as tl
+
+from attnsel.kernels.forward.portable_weights import operand_order
+from attnsel.kernels.numerics import FLOAT_BIAS, INTERPRETED, biased_dot, to_half, to_int8
+from attnsel.kernels.rotation import WIDTH, hadamard, rotate, rotation_matrix, row_steps
+from attnsel.kernels.scheme import BACKWARD_TILE
+
+TILE = tl.constexpr(BACKWARD_TILE)
+CHANNELS = tl.constexpr(32)  # of each product that is summed over a tile
+# Products that are added before their biases are taken out. A longer run would round away a
+# faint tail behind one large weight.
+RUN = tl.constexpr(32)
+
+
+@triton.jit
+def row_offsets(D: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, TILE)[:, None] * D + tl.arange(0, D)[None, :]
+
+
+@triton.jit
+def quantised_rows(x: tl.tensor) -> tl.tuple:
+    """As the forward quantises its queries, so that the logits are the same."""
+    rotated = rotate(x, rotation_matrix(x.dtype))
+    steps = row_steps(rotated, None)
+    return to_int8(rotated * (1.0 / steps)[:, None]), steps
+
+
+@triton.jit
+def store_operand(Rows: tl.tensor, Columns: tl.tensor, x: tl.tensor, TURN: tl.constexpr) -> None:
+    """An INT8 operand must be contiguous along the summed axis, so it is kept both ways."""
+    D: tl.constexpr = x.shape[1]
+    tl.store(Rows + row_offsets(D), x)
+    rows = tl.arange(0, TILE)[None, :]
+    offsets = (rows // TURN * D + tl.arange(0, D)[:, None]) * TURN + rows % TURN
+    tl.store(Columns + offsets, operand_order(tl.trans(x)))
+
+
+@triton.jit
+def products(own: tl.tensor, Rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """[own rows, COUNT other rows], in float32."""
+    D: tl.constexpr = own.shape[1]
+    other = tl.load(Rows + tl.arange(0, COUNT)[:, None] * D + tl.arange(0, D)[None, :])
+    return tl.dot(own, tl.trans(other), out_dtype=tl.int32).to(tl.float32)
+
+
+@triton.jit
+def zero_sum(D: tl.constexpr) -> tl.tuple:
+    """A [TILE, D] sum, in parts of CHANNELS."""
+    parts = ()
+    for _ in tl.static_range(D // CHANNELS):
+        parts += (tl.zeros([TILE, CHANNELS], tl.float32),)  # type: ignore[assignment]
+    return parts
+
+
+@triton.jit
+def biased(parts: tl.tuple) -> tl.tuple:
+    """The sum, and how many times each of its rows holds FLOAT_BIAS.
+
+    It lasts for one run, since Triton 3.3 cannot return it inside another tuple.
+    """
+    return parts, tl.zeros([TILE], tl.float32)
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """Of a normal number, without the instructions that a division spends on the others."""
+    if INTERPRETED:
+        return 1.0 / x
+    else:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+
+
+@triton.jit
+def accumulate(
+    total: tl.tuple, weights: tl.tensor, scale: tl.tensor, Columns: tl.tensor
+) -> tl.tuple:
+    """Add `scale` times the product of the weights, in INT8 with a step for each row.
+
+    It is added with its bias, which saves a conversion of every element.
+    """
+    parts, biases = total
+    COUNT: tl.constexpr = weights.shape[1]
+    step = tl.maximum(tl.max(tl.abs(weights), 1) * (1 / 127), 1e-37)
+    levels = tl.fma(weights, _reciprocal(step)[:, None], FLOAT_BIAS).to(tl.int32, bitcast=True)
+    levels, step = operand_order(levels).to(tl.int8), step * scale
+    Columns += tl.arange(0, CHANNELS)[:, None] * COUNT + tl.arange(0, COUNT)[None, :]
+    added = ()
+    for part in tl.static_range(len(parts)):
+        product = biased_dot(levels, tl.trans(tl.load(Columns + part * CHANNELS * COUNT)))
+        added += (tl.fma(product.to(tl.float32, bitcast=True), step[:, None], parts[part]),)  # type: ignore[assignment]
+    return added, biases + step
+
+
+@triton.jit
+def settled(total: tl.tuple) -> tl.tuple:
+    """The same sum, without the biases."""
+    parts, biases = total
+    plain = ()
+    for part in tl.static_range(len(parts)):
+        plain += (tl.fma(biases[:, None], -FLOAT_BIAS, parts[part]),)  # type: ignore[assignment]
+    return plain
+
+
+@triton.jit
+def store_unrotated(
+    Rows: tl.tensor, present: tl.tensor, sums: tl.tuple, factor: tl.tensor, HEAD_DIM: tl.constexpr
+) -> None:
+    """`factor` times the sums times the rotation's transpose."""
+    dtype: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16
+    PARTS: tl.constexpr = WIDTH // CHANNELS
+    for group in tl.static_range(len(sums) // PARTS):
+        result, channels = tl.zeros([TILE, WIDTH], tl.float32), tl.arange(0, WIDTH)[None, :]
+        for part in tl.static_range(PARTS):
+            matrix = hadamard(channels, tl.arange(0, CHANNELS)[:, None] + part * CHANNELS)
+            result = tl.dot(sums[group * PARTS + part].to(dtype), matrix.to(dtype), result)
+        channels += group * WIDTH
+        result = to_half(result * factor, Rows.dtype.element_ty)
+        tl.store(Rows[:, None] + channels, result, present[:, None] & (channels < HEAD_DIM))

@@ -1,0 +1,1 @@
+"""Deciding how a kind of call runs: the policy, the candidates, autotuning and the Plan."""

@@ -1,0 +1,164 @@
+"""The candidates of `auto` and `fast` in order, fastest first."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from attnsel.adapters.probe import hardware_of, installed_version, probe, probe_package
+from attnsel.compat import state
+from attnsel.core.backend import Backend
+from attnsel.core.cache import BoundedCache
+from attnsel.core.errors import Rejection
+from attnsel.core.progress import announce_wait
+from attnsel.core.request import Request
+from attnsel.core.spec import CallSpec
+from attnsel.planning.autotune import cache, key, timing
+from attnsel.planning.autotune.benchmark import Benchmark
+from attnsel.planning.candidates import Candidate, candidates_of, competitors
+
+# cuDNN takes about 100 ms to prepare each new length, and a length serves about 100 calls.
+SECONDS_FOR_NEW_LENGTHS = 1e-3
+STEADY_SHAPES = 8
+_LEAST_FOR_LOSSY = 4e9  # fewer operations cannot repay quantising, on any GPU
+_TRIES_SHORT_OF_MEMORY = 3
+_SECONDS_WORTH_A_LINE = 1.0
+
+
+class Ranking(NamedTuple):
+    candidates: list[Candidate]
+    """Empty if there was nothing to choose between."""
+    skipped: list[Rejection]
+    measured: str = ""
+    """The timings, for the report."""
+    lasting: bool = True
+    """False if a passing state, such as a lack of memory, had a say."""
+
+
+@dataclass
+class _Timings:
+    """Of one kind of call."""
+
+    seconds: dict[str, float]
+    dropped: list[Rejection]
+    text: str
+    tries_left: int
+    first_shapes: set[Hashable] = field(default_factory=set)
+
+
+_timings: BoundedCache[Hashable, _Timings] = BoundedCache(1024)
+_lock = threading.RLock()  # two benchmarks at once would time each other
+_is_measuring = False
+
+
+def _import_packages(backend: Backend, spec: CallSpec) -> Rejection | None:
+    """A wheel for another torch may end the process as it loads, which must happen only once."""
+    for requirement in backend.requirements:
+        version = installed_version(requirement.distribution)
+        if version is not None and requirement.module not in sys.modules:
+            machine, label = key.machine(spec), f"import {requirement.distribution} {version}"
+            if crash := cache.earlier_crash(machine, label, backend.name):
+                return crash
+            with _lock, cache.attempt(machine, label):
+                probe_package(requirement)
+    return None
+
+
+def _competing(spec: CallSpec, name: str) -> tuple[list[Candidate], list[Rejection]]:
+    """Those that fit the call, and why the other installed backends do not."""
+    found: list[Candidate] = []
+    skipped: list[Rejection] = []
+    machine = hardware_of(spec.device)
+    for backend in sorted(competitors(spec, name), key=lambda b: len(b.slower_than(machine))):
+        if any(each.backend in backend.slower_than(machine) for each in found):
+            continue
+        crash = _import_packages(backend, spec)
+        candidates, rejections = ([], [crash]) if crash else candidates_of(backend, spec)
+        subjects = {each.subject for each in rejections}
+        is_absent = "package" in subjects and not probe([backend], spec.device).packages
+        if not is_absent and "device" not in subjects:
+            skipped += rejections
+        # Without its package, flash is sdpa_flash.
+        seen = {(each.kernel.tags, each.kernel.source) for each in found if each.kernel.tags}
+        found += (each for each in candidates if (each.kernel.tags, each.kernel.source) not in seen)
+    return found, skipped
+
+
+@contextlib.contextmanager
+def _measuring(device: torch.device, may_draw: bool) -> Iterator[None]:
+    """Nothing here reaches the caller's random state or checkpoints."""
+    global _is_measuring
+    if _is_measuring:
+        raise RuntimeError("it calls auto or fast, for which it is itself a candidate.")
+    _is_measuring = True
+    try:
+        with (
+            timing.own_autograd(),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            timing.keeping_random_state(device, may_draw),
+        ):
+            yield
+    finally:
+        _is_measuring = False
+
+
+def _measure(candidates: list[Candidate], request: Request, spec: CallSpec, tries: int) -> _Timings:
+    start, machine, kind = time.perf_counter(), key.machine(spec), key.tuning_key(spec)._asdict()
+    stored = cache.load(machine, kind)
+    with _measuring(
+        spec.device, spec.dropout > 0 or any(c.backend.fingerprint for c in candidates)
+    ):
+        benchmark = Benchmark(request, spec, machine)
+        benchmark.run(candidates, stored)
+    order = sorted(benchmark.seconds, key=benchmark.seconds.__getitem__)
+    seconds = {each.label: benchmark.seconds[each] for each in order}
+    if seconds.keys() - stored.keys():
+        cache.save(machine, kind, seconds)
+    if (taken := time.perf_counter() - start) > _SECONDS_WORTH_A_LINE:
+        message = "attnsel: took %.1f s to measure %s; %s is fastest."
+        winner = order[0].name if order else "no candidate"
+        logging.getLogger("attnsel").warning(message, taken, key.title(spec), winner)
+    times = ", ".join(f"{each.name} {1e3 * seconds[each.label]:.3g}" for each in order)
+    text = f"{key.title(spec)}: {times} ms" if times else ""
+    return _Timings(seconds, benchmark.dropped, text, tries if benchmark.ran_out_of_memory else 0)
+
+
+def rank(request: Request, spec: CallSpec, name: str) -> Ranking:
+    """The first call of each kind is measured."""
+    if spec.device.type != "cpu" and spec.operations < _LEAST_FOR_LOSSY:
+        name = "auto"
+    if name != "auto" and not spec.training:
+        announce_wait(spec.device.type)
+    candidates, skipped = _competing(spec, name)
+    if [each.backend.exact for each in candidates] in ([], [True]):
+        return Ranking([], skipped)
+    labels = tuple(each.label for each in candidates)
+    kind = (key.tuning_key(spec), spec.device, spec.return_lse, labels)
+    with _lock:
+        timings = _timings.get(kind)
+        if state.is_capturing(spec.device):
+            if timings is None:
+                return Ranking([], skipped, lasting=False)
+        elif timings is None or timings.tries_left:
+            tries = _TRIES_SHORT_OF_MEMORY if timings is None else timings.tries_left
+            timings = _measure(candidates, request, spec, tries - 1)
+            _timings.put(kind, timings)
+        if len(timings.first_shapes) < STEADY_SHAPES:
+            timings.first_shapes.add(spec.shapes)
+    seconds, is_steady = timings.seconds, spec.shapes in timings.first_shapes
+
+    def cost(candidate: Candidate) -> float:
+        keeps_lengths = is_steady and candidate.strategy == "mask"
+        meets_new_lengths = candidate.kernel.plans_lengths and not keeps_lengths
+        return seconds[candidate.label] + SECONDS_FOR_NEW_LENGTHS * meets_new_lengths
+
+    order = sorted((each for each in candidates if each.label in seconds), key=cost)
+    return Ranking(order, skipped + timings.dropped, timings.text, not timings.tries_left)

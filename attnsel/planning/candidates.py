@@ -1,0 +1,154 @@
+"""The ways in which one backend can run a call, or its reasons not to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from attnsel.adapters import known_faults, registry
+from attnsel.adapters.probe import hardware_of, probe
+from attnsel.compat import state
+from attnsel.core.advice.causes import UNKNOWN, explain
+from attnsel.core.advice.messages import one_line
+from attnsel.core.backend import Backend, Kernel
+from attnsel.core.errors import Rejection
+from attnsel.core.platform import Platform
+from attnsel.core.spec import HIGHER_ORDER, SUBCLASS, CallSpec
+from attnsel.masks.unpad import Strategy
+
+# Floating-point operations from which removing a call's padding repays reading its mask.
+LARGE_CALL = {"cpu": 5e7, "gpu": 2e10, "cudnn": 2e12}
+# Above this many query rows in all heads, one sample fills a GPU on its own.
+_ROWS_THAT_FILL = 2**16
+_STRATEGY_NAMES = {"mask": "", "unpad": " on kept keys", "varlen": " packed"}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    backend: Backend
+    kernel: Kernel
+    strategy: Strategy = "mask"
+
+    @property
+    def name(self) -> str:
+        return self.backend.name + _STRATEGY_NAMES[self.strategy]
+
+    @property
+    def label(self) -> str:
+        """Its name in the cache on disk, which changes whenever the kernel may have."""
+        return f"{self.name} ({self.backend.fingerprint or self.kernel.source})"
+
+
+def is_large(spec: CallSpec, kernel: Kernel) -> bool:
+    """cuDNN runs a mask well and must prepare each new length, so it needs a call of video size."""
+    where = "cudnn" if kernel.plans_lengths else "cpu" if spec.device.type == "cpu" else "gpu"
+    return spec.operations * (3.5 if spec.training else 1) >= LARGE_CALL[where]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """A passing state, of which nothing may be remembered."""
+    words = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        each in str(error) for each in words
+    )
+
+
+def rejections_of(backend: Backend, platform: Platform, spec: CallSpec) -> list[Rejection]:
+    """Every reason against the call that shows before a kernel is loaded."""
+    found = backend.rejections(platform, spec) + known_faults.refusals(backend.name, platform, spec)
+    follows = backend.composite if spec.opaque == HIGHER_ORDER else backend.traceable
+    if spec.opaque not in ("", SUBCLASS) and not follows:
+        reason = f"the call is under {spec.opaque}, which {backend.name} cannot follow."
+        found.append(Rejection(backend.name, "transform", reason, "Use auto or math for this."))
+    if platform.gpus and any(each.subject == "device" for each in found):
+        # Nobody is sent to install or change anything for a kernel that their card cannot run.
+        fix = f"Use auto, since {backend.name} cannot run on this GPU anyway."
+        return [each if each.subject == "device" else replace(each, fix=fix) for each in found]
+    return found
+
+
+def kernel_spec(spec: CallSpec, strategy: Strategy) -> CallSpec:
+    """The call as the kernel gets it, once the strategy has dealt with any padding."""
+    if spec.mask is None or spec.mask.padding is None:
+        return spec
+    keeps_mask = strategy == "mask" and spec.mask.kind == "padding"
+    return spec._replace(mask=spec.mask._replace(padding=None) if keeps_mask else None)
+
+
+def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Candidate]:
+    def candidate(strategy: Strategy) -> Candidate:
+        return Candidate(backend, backend.load(platform, kernel_spec(spec, strategy)), strategy)
+
+    padding = spec.mask and spec.mask.padding
+    if not padding or spec.mask_kind == "none" or backend.key_mask:
+        return [candidate("mask")]
+    found = [candidate("unpad")]
+    kernel, (_, heads, queries, _) = found[0].kernel, spec.query_shape
+    is_sound = not spec.return_lse and not known_faults.must_be_split(kernel, platform, spec)
+    if kernel.run_varlen is not None and padding.samples > 1 and is_sound:
+        found.insert(heads * queries >= _ROWS_THAT_FILL, Candidate(backend, kernel, "varlen"))
+    if backend.limits(platform, spec).dense_mask:
+        masked = candidate("mask")
+        gains = is_large(spec, masked.kernel) and not backend.fingerprint
+        found.insert(len(found) if gains else 0, masked)
+    return found
+
+
+def candidates_of(backend: Backend, spec: CallSpec) -> tuple[list[Candidate], list[Rejection]]:
+    """Its candidates, with the likeliest to be fastest first, or else its rejections."""
+    platform = probe([backend], spec.device)
+
+    def rejected(*reason: str) -> tuple[list[Candidate], list[Rejection]]:
+        return [], [Rejection(backend.name, *reason)]
+
+    if rejections := rejections_of(backend, platform, spec):
+        return [], rejections
+    is_unread = spec.mask is not None and spec.mask.padding is None
+    if is_unread and not (backend.key_mask or backend.limits(platform, spec).dense_mask):
+        reason = f"{backend.name} must read a mask to remove its padding, and cannot here."
+        return rejected("mask", reason, f'Give such calls a fallback: ["{backend.name}", "sdpa"].')
+    try:
+        found = _load_all(backend, platform, spec)
+    except Exception as error:
+        if is_out_of_memory(error) or state.is_capturing(spec.device):
+            raise
+        fix = explain(f"{error} {one_line(error)}") or UNKNOWN
+        return rejected("package", f"its kernel does not load: {one_line(error)}", fix)
+    return found, []
+
+
+def is_switched_on(backend: Backend, spec: CallSpec) -> bool:
+    """A kernel that `sdpa_kernel` has switched off is not chosen by `auto` or `fast`."""
+    return not backend.switch or bool(getattr(spec.enabled, backend.switch))
+
+
+def _may_choose(name: str, backend: Backend, spec: CallSpec) -> bool:
+    if backend.trains_lossily:
+        return name == "fast_train" and spec.training
+    return backend.exact or name != "auto"
+
+
+def competitors(spec: CallSpec, name: str) -> list[Backend]:
+    """The backends that `auto`, `fast` or `fast_train` times on this device."""
+    accelerator = hardware_of(spec.device).accelerator
+    here = {
+        "everywhere": True,
+        "on GPUs": accelerator in ("cuda", "rocm"),
+        "off NVIDIA GPUs": accelerator != "cuda",
+        "never": False,
+    }
+    return [
+        backend
+        for backend in registry.all_backends()
+        if here[backend.competes]
+        and _may_choose(name, backend, spec)
+        and is_switched_on(backend, spec)
+    ]
+
+
+def alternatives(spec: CallSpec) -> list[str]:
+    """The exact backends whose limits admit the call."""
+    exact = [backend for backend in registry.all_backends() if backend.exact]
+    platform = probe(exact, spec.device)
+    return sorted(backend.name for backend in exact if not rejections_of(backend, platform, spec))

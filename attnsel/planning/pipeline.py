@@ -1,0 +1,104 @@
+"""The transforms that one candidate needs for one call, from the outermost in."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from attnsel.adapters import known_faults, sdpa_math
+from attnsel.adapters.probe import probe
+from attnsel.adapters.transforms import gradients, layout, semantics
+from attnsel.compat import ops
+from attnsel.core.backend import Kernel
+from attnsel.core.request import Run, Transform
+from attnsel.core.spec import CallSpec
+from attnsel.masks import unpad
+from attnsel.planning.candidates import Candidate, kernel_spec
+from attnsel.planning.describe import compute_dtype, result_dtype
+
+_TORCH_LAYOUTS = {"math": "contiguous", "efficient": "sequence-major"}
+
+
+def _dim_order(name: str, spec: CallSpec) -> tuple[int, ...] | None:
+    """The dims of an output in this layout, from the outermost in memory."""
+    strides = spec.query_strides
+    if name == "query" and 0 not in strides:
+        return *sorted(range(3), key=lambda dim: -strides[dim]), 3
+    return {"sequence-major": (0, 2, 1, 3), "unknown": None}.get(name, (0, 1, 2, 3))
+
+
+def _for_tensors(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
+    compute = compute_dtype(spec, kernel.float32)
+    if spec.autocast or set(spec.dtypes) != {compute}:
+        result = result_dtype(*(getattr(torch, name) for name in spec.cast_dtypes))
+        yield partial(layout.cast, compute, result)
+    if 0 in spec.query_shape[:3] or 0 in spec.value_shape:
+        yield semantics.nothing_to_attend
+    if not spec.positive_scale:
+        yield semantics.make_scale_positive
+    if spec.grouped and not kernel.grouped_kv:
+        yield layout.repeat_kv_heads
+    is_aligned = not spec.misaligned_start and all(map(layout.are_aligned, spec.strides))
+    if kernel.head_dims:
+        head_dim = kernel.head_dims[bisect.bisect_left(kernel.head_dims, spec.head_dim)]
+        if any(shape[3] != head_dim for shape in spec.shapes):
+            yield partial(layout.pad_head_dim, head_dim)
+            is_aligned = False
+    if kernel.aligned and not is_aligned:
+        yield layout.align
+
+
+def _for_derivatives(candidate: Candidate, torch_uses_math: bool) -> Iterator[Transform]:
+    backend, support = candidate.backend, candidate.kernel.second_derivatives
+    if support != "yes" and torch_uses_math and not backend.fingerprint:
+        yield partial(gradients.second_derivatives_from, sdpa_math.kernel().run, backend.name)
+    elif support == "wrong":
+        yield partial(gradients.refuse_second_derivatives, backend.name)
+
+
+def _for_masks(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
+    if spec.mask is None and spec.causal and spec.queries != spec.keys and not kernel.uneven_causal:
+        yield semantics.square_causal
+    if spec.has_empty_rows and (spec.return_lse or not kernel.zeroes_empty_rows):
+        yield semantics.zero_empty_rows
+    if spec.has_wide_bias and not kernel.wide_bias and not kernel.float32:
+        yield semantics.narrow_bias
+
+
+def _inside(candidate: Candidate, spec: CallSpec, torch_uses_math: bool) -> Iterator[Transform]:
+    kernel, inner = candidate.kernel, kernel_spec(spec, candidate.strategy)
+    yield from _for_tensors(kernel, spec)
+    if spec.mask is not None and spec.mask.padding is not None:
+        yield unpad.fill_padded_queries
+        if candidate.strategy != "varlen":
+            yield unpad.with_key_mask if candidate.strategy == "mask" else unpad.on_kept_keys
+    elif spec.mask is not None and spec.causal:
+        yield semantics.merge_causal
+    if spec.training and not spec.opaque:
+        yield from _for_derivatives(candidate, torch_uses_math)
+    yield from _for_masks(kernel, inner)
+    yield from known_faults.workarounds(kernel, probe([candidate.backend], spec.device), inner)
+
+
+def transforms_for(candidate: Candidate, spec: CallSpec) -> tuple[Transform, ...]:
+    """Most calls need none."""
+    kernel = candidate.kernel
+    torch_choice = ops.torch_choice(spec, masked=spec.mask is not None or spec.mask_read)
+    found = list(dict.fromkeys(_inside(candidate, spec, torch_choice == "math")))
+    order = _dim_order(_TORCH_LAYOUTS.get(torch_choice, "query"), spec)
+    if order and not spec.opaque and (found or order != _dim_order(kernel.layout, spec)):
+        found.insert(0, partial(layout.order_output, order))
+    return (*[layout.without_interception] * kernel.calls_sdpa, *found)
+
+
+def composed(candidate: Candidate, transforms: Sequence[Transform]) -> Run:
+    """The kernel inside its transforms."""
+    run, varlen = candidate.kernel.run, candidate.kernel.run_varlen
+    if candidate.strategy == "varlen" and varlen is not None:
+        run = partial(unpad.run_varlen, varlen)
+    for transform in reversed(transforms):
+        run = partial(transform, run)
+    return run

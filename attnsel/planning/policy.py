@@ -1,0 +1,193 @@
+"""What the user asked for, after the environment has had its say."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import logging
+import os
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from attnsel.adapters import int8, kitchen, registry, sdpa_flash
+from attnsel.core.backend import Backend
+from attnsel.core.errors import UsageError
+from attnsel.core.names import AUTOMATIC, VARIABLE, is_blank
+from attnsel.core.platform import Platform
+from attnsel.core.sparse import Sparse, options_in
+from attnsel.core.spec import CallSpec
+from attnsel.planning.candidates import is_switched_on
+
+BackendChoice = str | enum.Enum | Sparse | Sequence[str | enum.Enum | Sparse]
+MaskPromise = bool | Literal["padding"] | None
+OnNonFinite = Literal["retry", "raise"] | None
+
+MEASURE_VARIABLE = "ATTNSEL_MEASURE"
+_SWITCH = dict.fromkeys(("1", "on", "true", "yes"), True)
+_SWITCH |= dict.fromkeys(("0", "off", "false", "no"), False)
+NONFINITE_VARIABLE = "ATTNSEL_ON_NONFINITE"
+_REACTIONS: dict[str, OnNonFinite] = {"retry": "retry", "raise": "raise", "none": None, "off": None}
+_LONG = 2048  # queries and keys that repay quantising them
+_T = TypeVar("_T")
+_logger = logging.getLogger("attnsel")
+
+
+def _accepts_torch(name: str) -> bool:
+    return name == "sdpa" or name in AUTOMATIC
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Policy:
+    """Made by `policy_of` alone, so that equal policies are one object, which hashes quickly.
+
+    One with a progress function is not shared, and is planned for `without_progress`.
+    """
+
+    names: tuple[str, ...]
+    mask: MaskPromise
+    measure: bool
+    """`auto` and `fast` time their candidates instead of following a fixed order."""
+    on_nonfinite: OnNonFinite
+    training: bool
+    """No call is lossy while gradients are enabled."""
+    follows_switches: bool
+    """It names `sdpa` or an automatic choice. Those heed `sdpa_kernel`, and accept torch's SDPA."""
+    sparse: Sparse | None
+
+    @property
+    def automatic(self) -> bool:
+        return all(name in AUTOMATIC for name in self.names)
+
+    @property
+    def starts_with_torch(self) -> bool:
+        return _accepts_torch(self.names[0])
+
+    @property
+    def returns_lse(self) -> bool:
+        named = (registry.backend_named(n) for n in self.names if n not in AUTOMATIC)
+        return all(backend.returns_lse for backend in named)
+
+    @property
+    def falls_through(self) -> bool:
+        return len(self.names) > 1 or self.automatic
+
+
+@functools.cache
+def _interned(*fields: Any) -> Policy:
+    return Policy(*fields)
+
+
+def policy_of(
+    names: tuple[str, ...],
+    mask: MaskPromise = None,
+    on_nonfinite: OnNonFinite = None,
+    training: bool = False,
+    measure: bool = True,
+    sparse: Sparse | None = None,
+) -> Policy:
+    # A progress function may hold the user's whole pipeline, which no cache may keep alive.
+    make = _interned if sparse is None or sparse.progress is None else Policy
+    return make(
+        names, mask, measure, on_nonfinite, training, any(map(_accepts_torch, names)), sparse
+    )
+
+
+@functools.cache
+def announce(variable: str, value: str, option: str) -> None:
+    _logger.warning("attnsel: %s=%s replaces the program's %s.", variable, value, option)
+
+
+@functools.cache
+def _override(text: str) -> tuple[str, ...]:
+    names = registry.parse_names(text, f" in {VARIABLE}")
+    announce(VARIABLE, ",".join(names), "backend")
+    return names
+
+
+def requested_names(choice: BackendChoice) -> tuple[str, ...]:
+    names = registry.parse_names(choice)  # a typo is an error even while it is overridden
+    text = os.environ.get(VARIABLE, "")
+    return names if is_blank(text) else _override(text)
+
+
+def _setting(variable: str, meanings: dict[str, _T], default: _T, choices: str) -> _T:
+    text = os.environ.get(variable, "")
+    setting = text.strip(string.whitespace + "\"'").lower()
+    if setting and setting not in meanings:
+        raise UsageError(f"{variable} is {text!r}; set it to {choices}.")
+    return meanings.get(setting, default)
+
+
+def _requested_reaction(on_nonfinite: OnNonFinite) -> OnNonFinite:
+    if on_nonfinite not in (None, "retry", "raise"):
+        raise UsageError(f"on_nonfinite is {on_nonfinite!r}; pass 'retry', 'raise' or None.")
+    reaction = _setting(NONFINITE_VARIABLE, _REACTIONS, on_nonfinite, "retry, raise or none")
+    if reaction != on_nonfinite:
+        announce(NONFINITE_VARIABLE, reaction or "none", "on_nonfinite")
+    return reaction
+
+
+def with_names(policy: Policy, names: tuple[str, ...], sparse: Sparse | None = None) -> Policy:
+    sparse = (sparse or Sparse()) if "sparse" in names else None
+    if sparse is not None and names[-1] == "sparse":
+        names = (*names, "fast")
+    automatic = any(name in AUTOMATIC for name in names)
+    measure = automatic and _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
+    return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure, sparse)
+
+
+def without_mask_promise(policy: Policy) -> Policy:
+    return policy_of(
+        policy.names, None, policy.on_nonfinite, policy.training, policy.measure, policy.sparse
+    )
+
+
+def without_progress(policy: Policy) -> Policy:
+    """The policy that plans are made for."""
+    if policy.sparse is None or policy.sparse.progress is None:
+        return policy
+    sparse = replace(policy.sparse, progress=None)
+    return policy_of(
+        policy.names, policy.mask, policy.on_nonfinite, policy.training, policy.measure, sparse
+    )
+
+
+def without_sparse(policy: Policy) -> Policy:
+    return with_names(policy, tuple(name for name in policy.names if name != "sparse"))
+
+
+def without_lossy(policy: Policy) -> Policy:
+    """Its exact backends, or else `auto`."""
+    names = ["auto" if name in AUTOMATIC else name for name in policy.names]
+    exact = [name for name in names if name == "auto" or registry.backend_named(name).exact]
+    return with_names(policy, tuple(exact) or ("auto",))
+
+
+def requested_policy(
+    choice: BackendChoice,
+    mask: MaskPromise = None,
+    on_nonfinite: OnNonFinite = None,
+    training: bool = False,
+) -> Policy:
+    options = policy_of((), mask, _requested_reaction(on_nonfinite), training)
+    return with_names(options, requested_names(choice), options_in(choice))
+
+
+def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
+    is_long = bool(spec.shapes) and min(spec.queries, spec.keys) >= _LONG
+    is_lossy = name != "auto" and is_long and platform.gpus
+    lossy, names = [*int8.fastest_first(platform), kitchen.BACKEND] if is_lossy else [], []
+    if not sdpa_flash.is_built_in(platform):
+        # Such a torch, as on Windows, would settle for its slowest fused kernel.
+        names = ["flash", "cudnn"] if spec.mask_kind == "none" else ["cudnn"]
+    backends = [*lossy, *map(registry.backend_named, [*names, "sdpa"])]
+    return [each for each in backends if is_switched_on(each, spec)]
+
+
+def fixed_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
+    """The backends that a name stands for, when nothing is measured."""
+    if name in AUTOMATIC:
+        return _automatic_order(name, platform, spec)
+    return [registry.backend_named(name)]
