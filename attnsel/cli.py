@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import attnsel
 from attnsel.core.advice.target import installed_version
 from attnsel.core.errors import AttnselError, UsageError
 from attnsel.diagnose import bench_text, doctor, doctor_text, wheels
@@ -83,7 +84,7 @@ def _launch(options: argparse.Namespace) -> int:
             raise UsageError("Name a script, as in `attnsel run --backend auto train.py`.")
         program = Program(words[0], options.is_module, words[1:])
         program.find()
-        Session(options.backend, options.provide).open()
+        Session(options.backend, options.provide, lambda *x: attnsel.provide(*x)).open()
     except AttnselError as error:
         print(f"attnsel: {error}", file=sys.stderr)
         return 2

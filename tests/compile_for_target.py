@@ -6,11 +6,27 @@ import re
 import sys
 
 import torch
-from cross_compile import compile_for, compiled_by
 
 from attnsel import Sparse
+from attnsel.kernels.backward.variants import variants_after
 from attnsel.kernels.forward import variants
-from attnsel.kernels.sparse import call, order
+from attnsel.kernels.sparse import call
+from benchmarks.shared.cross_compile import compiled_by
+
+
+def compile_for(gpu, variant, head_dim, dtype, causal, masked, lse=False, backward=False):
+    """The kernels of one call. Attention's are last."""
+    tensor = torch.empty(1, 2, 16, head_dim, dtype=dtype, device="meta")
+    keep = torch.empty(1, 16, dtype=torch.bool, device="meta") if masked else None
+    options = {"causal": causal, "scale": 1.0}
+
+    def train(program, *inputs):
+        results = variant.forward(program, *inputs, **options, lse="for the backward")
+        for each in variants_after(variant, deterministic=False):
+            each.backward(program, *inputs, *results, tensor, **options)
+
+    sample = functools.partial(variant.forward, **options, lse="natural" if lse else "none")
+    return compiled_by(gpu, train if backward else sample, tensor, tensor, tensor, keep)
 
 
 def idle_barriers(kernel):
@@ -46,9 +62,9 @@ for dim, dtype, causal, masked in [
         variant = variants.variants(gpu, dim, "float16")[0]
         compiled = compile_for(gpu, variant, dim, dtype, causal, masked, backward=True)
         note(compiled[-1].name, "float16", compiled)
-order.gpu_of = lambda device: gpu
 for dim in (128, 256)[: 1 + (gpu.capability == (8, 6))]:
-    variant, tensor = call.choices(gpu, dim, False)[0], torch.zeros(1, 2, 1600, dim).bfloat16()
-    arguments = (variant, tensor, tensor, tensor, None, 1.0, Sparse())
-    note("on tile lists", "int8", compiled_by(gpu, functools.partial(call.attend, *arguments)))
+    tensor = torch.empty(1, 2, 1600, dim, dtype=torch.bfloat16, device="meta")
+    options = dict(variant=call.choices(gpu, dim, False)[0], scale=1.0, options=Sparse())
+    launcher = functools.partial(call.attend, **options)
+    note("on tile lists", "int8", compiled_by(gpu, launcher, tensor, tensor, tensor, None))
 print(json.dumps(results))

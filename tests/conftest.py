@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import importlib.util
 import os
 import sys
 
@@ -49,19 +51,29 @@ def every_call_large(monkeypatch):
 
 
 @pytest.fixture
+def plain_int8(monkeypatch):
+    if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        importlib.import_module("plain_int8").install(monkeypatch.setattr)
+
+
+@pytest.fixture
 def clock(monkeypatch):
     from fake_clock import Clock
 
     from attnsel.adapters import registry, sdpa
+    from attnsel.core.call import Passes
     from attnsel.planning.autotune import timing
 
     def load_slow_sdpa(platform, spec):
-        def run(request):
+        def run(forward, call):
             clock.now += 0.01
-            return kernel.run(request)
+            return forward(call)
+
+        def bind(spec):
+            return Passes(functools.partial(run, kernel.bind(spec).forward))
 
         kernel = sdpa.BACKEND.load(platform, spec)
-        return dataclasses.replace(kernel, run=run)
+        return dataclasses.replace(kernel, bind=bind)
 
     clock = Clock()
     registry._backends["sdpa"] = dataclasses.replace(sdpa.BACKEND, load=load_slow_sdpa)

@@ -21,11 +21,10 @@ from torch.utils.checkpoint import checkpoint
 import attnsel
 from attnsel.adapters import int8
 from attnsel.core.backend import Kernel
-from attnsel.core.cache import clear_caches
+from attnsel.core.cache import clear_caches, plans
 from attnsel.core.spec import CallSpec
 from attnsel.planning.autotune import cache, ranking
 from attnsel.planning.candidates import Candidate
-from attnsel.planning.plan import plans
 
 
 def qkv(**sizes):
@@ -171,7 +170,7 @@ print(attnsel.attention(*torch.ones(3, 1, 1, 2, 8)).sum().item())
 def test_a_process_that_was_stopped_while_measuring_bans_nothing(name):
     program = f"""
 import os, signal
-from attnsel.autotune import cache
+from attnsel.planning.autotune import cache
 signal.signal(signal.{name}, signal.SIG_DFL)
 with cache.attempt({{}}, "cudnn"):
     os.kill(os.getpid(), signal.{name})

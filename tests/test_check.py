@@ -140,8 +140,8 @@ def test_flash_on_windows_points_to_what_needs_no_install():
         ("fast", BLACKWELL, LONG, ["int8_full", "int8_fp8", "int8", "kitchen", "sdpa"]),
         ("auto", WINDOWS, CallSpec(), ["flash", "cudnn", "sdpa"]),
         ("auto", WINDOWS, CallSpec(mask=MaskSpec("dense")), ["cudnn", "sdpa"]),
-        ("auto", WINDOWS, CallSpec(switches=Switches(cudnn=False)), ["flash", "sdpa"]),
-        ("auto", WINDOWS, CallSpec(switches=Switches(flash=False)), ["cudnn", "sdpa"]),
+        ("auto", WINDOWS, CallSpec(enabled=Switches(cudnn=False)), ["flash", "sdpa"]),
+        ("auto", WINDOWS, CallSpec(enabled=Switches(flash=False)), ["cudnn", "sdpa"]),
     ],
 )
 def test_automatic_order(name, platform, call, order):

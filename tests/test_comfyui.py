@@ -127,7 +127,12 @@ def test_layouts_masks_scale_and_grouped_heads(skip_reshape, kv_heads, skip_outp
     "forbids", [{"low_precision_attention": False}, {"attn_precision": torch.float32}], ids=str
 )
 @pytest.mark.parametrize(
-    ("names", "exact"), [("lossy", ["sdpa", "efficient", "xformers"]), ("lossy,fp32", ["fp32"])]
+    ("names", "exact"),
+    [
+        ("lossy", ["sdpa", "efficient", "xformers"]),
+        ("lossy,fp32", ["fp32"]),
+        ("lossy,fast,fp32", ["sdpa", "efficient", "xformers"]),
+    ],
 )
 def test_a_call_may_forbid_lossy_backends(names, exact, forbids, passed, compiled, call):
     patcher = with_backend(names)
@@ -136,12 +141,6 @@ def test_a_call_may_forbid_lossy_backends(names, exact, forbids, passed, compile
     assert error(patcher.sample(*call.args, **options, **forbids), call.exact) < 1e-5
     assert rows(patcher)[0] in [["attn", each, "1"] for each in exact]  # on a GPU, auto measures
     assert error(patcher.sample(*call.args, **options), call.lossy) < 1e-5
-
-
-def test_fast_becomes_auto_for_such_a_call():
-    from attnsel.planning.policy import requested_policy, without_lossy
-
-    assert without_lossy(requested_policy("int8,fast,math")).names == ("auto", "math")
 
 
 def test_the_choice_is_gone_outside_its_branch_and_after_an_error(call):
@@ -181,20 +180,20 @@ def test_beneath_a_sparse_node(call):
     assert rows(patcher) == [["attn", "not", "routed"]]
 
 
-def test_later_jobs_compile_nothing(call):
+def test_a_backend_that_an_earlier_job_had_compiles_nothing(call):
     plain, counter = Patcher(), CompileCounter()
     model = torch.compile(plain.diffusion_model, backend=counter, fullgraph=True)
-    for name, expected in [("lossy", call.lossy), ("math", call.exact), ("lossy", call.lossy)]:
+    for name, expected in [("lossy", call.lossy), ("math", call.exact)] * 2:
         out = with_backend(name, model=plain).sample(*call.args, model=model)
         assert error(out, expected) < 1e-5
-    assert counter.frame_count == 1
+    assert counter.frame_count == 2
 
 
 def test_rules_and_the_nan_guard_with_fixes_for_the_node(call):
     attnsel.register_backend("nan", lambda q, *_, **__: q * torch.nan)
     patcher = with_backend("math", "\n attn = nan, sdpa ;\r\n*=fp32", "retry")
     assert error(patcher.sample(*call.args), call.exact) < 1e-5
-    assert rows(patcher)[:2] == [["attn", "nan", "1"], ["attn", "fp32", "1"]]
+    assert sorted(rows(patcher)[:2]) == [["attn", "fp32", "1"], ["attn", "nan", "1"]]
     with pytest.raises(
         attnsel.NonFiniteError, match="set on_nonfinite to retry, or the rule attn="
     ):

@@ -1,7 +1,5 @@
 """torch.compile: the same outputs, gradients, refusals and report as in eager code."""
 
-import gc
-
 import custom_models as models
 import pytest
 import torch
@@ -18,7 +16,6 @@ from support import (
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnsel
-from attnsel.routing import custom_op
 
 pytestmark = pytest.mark.usefixtures("marked_backends")
 
@@ -41,8 +38,6 @@ def test_training_step(part, reentrant):
     attnsel.set_backend(model, "x2")
     assert_close(step(compiled(model, part)), step_with_scaled_query(Net()))
     assert attnsel.report(model).calls == {"x2": 2 if reentrant is None else 4}
-    gc.collect()
-    assert not custom_op._graphs
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
@@ -129,7 +124,7 @@ def test_dropout_is_repeated_by_a_compiled_checkpoint():
 
 
 @pytest.mark.parametrize("name", every_backend())
-def test_attention_compiles_on_every_backend_for_any_length(name):
+def test_attention_compiles_on_every_backend_for_any_length(name, plain_int8):
     training, counter = (
         not attnsel.check(name, training=True),
         CompileCounterWithBackend("aot_eager"),

@@ -122,13 +122,33 @@ CASES = {
 }
 
 
+def refused_for(name, case, training):
+    """From each kernel's own documentation, so that a backend cannot pass by refusing."""
+    family, sizes = name.split("_")[0].rstrip("34"), CASES[case].sizes
+    is_lossy, dtype = name in LOSSY_ERROR, sizes.get("dtype", torch.bfloat16)
+    takes_all = name in ("sdpa", "math", "fp32")
+    takes_masks = takes_all or name in ("cudnn", "efficient", "xformers", "flex")
+    widest = 512 if takes_all or name in ("efficient", "xformers") else 256
+    widest = 128 if family == "sage" or name == "int8_train" else widest
+    dtypes = (
+        {2, 4, 8} if takes_all else {2, 4} if name in ("efficient", "xformers", "flex") else {2}
+    )
+    refusals = {
+        "training": training and is_lossy and name != "int8_train",
+        "mask": CASES[case].declared is True and not takes_masks,
+        "head_dim": sizes.get("dim", 64) > widest,
+        "dtype": dtype.itemsize not in dtypes,
+    }
+    return {subject for subject, is_refused in refusals.items() if is_refused}
+
+
 @pytest.mark.parametrize("training", [False, True], ids=["sampling", "training"])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", EVERY)
-def test_backend_is_right_or_refuses_as_check_predicts(name, case, training):
-    repeats_int8 = name in ("int8_fp8", "int8_full", "int8_train") and not training
-    if DEVICE == "cpu" and repeats_int8 and list(CASES).index(case) % 4:
-        pytest.skip("the interpreter is slow, and int8 runs this case through the same transforms")
+def test_backend_is_right_or_refuses_as_check_predicts(name, case, training, request):
+    if (list(CASES).index(case) + len(name)) % 16:  # the rest go through Triton's interpreter
+        request.getfixturevalue("plain_int8")
+    limit = refused_for(name, case, training)
     case = CASES[case]
     tensors = [(case.reshape or torch.as_tensor)(x) for x in random_qkv(**case.sizes)]
     mask = case.mask and case.mask().to(DEVICE)
@@ -136,6 +156,7 @@ def test_backend_is_right_or_refuses_as_check_predicts(name, case, training):
     predicted = attnsel.check(
         name, dtype=tensors[0].dtype, mask=case.declared, training=training, head_dim=head_dim
     )
+    assert {each.subject for each in predicted} == limit
     if not predicted:
         assert_matches_float64(name, tensors, mask, case.options, training)
         return
@@ -163,7 +184,9 @@ def test_auto_is_right(case, training, every_call_large):
     ],
 )
 @pytest.mark.parametrize("name", [b for b in EVERY if backend_named(b.values[0]).returns_lse])
-def test_the_log_sum_exp_survives_every_transform(name, case, every_call_large):
+def test_the_log_sum_exp_survives_every_transform(name, case, every_call_large, request):
+    if name != "int8" and case != "plain":  # their kernels share its code for this
+        request.getfixturevalue("plain_int8")
     case, training = CASES[case], name not in LOSSY_ERROR
     query, key, value = random_qkv(**case.sizes)
     tensors = [(case.reshape or torch.as_tensor)(x) for x in (query, key + 0.5, value)]
@@ -225,7 +248,7 @@ def test_a_learned_bias_gets_its_gradient_or_is_refused(name):
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_dropout_is_applied_or_refused(name):
+def test_dropout_is_applied_or_refused(name, plain_int8):
     query, key, _ = random_qkv(queries=128, keys=64)
     identity = torch.eye(64, device=DEVICE, dtype=query.dtype).expand_as(key)
     try:
@@ -238,7 +261,7 @@ def test_dropout_is_applied_or_refused(name):
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_autocast_casts_mixed_inputs_as_it_does_for_sdpa(name):
+def test_autocast_casts_mixed_inputs_as_it_does_for_sdpa(name, plain_int8):
     query, key, value = random_qkv(dtype=torch.float32)
     with torch.autocast(DEVICE, torch.bfloat16):
         output = attnsel.attention(query, key, value.bfloat16(), backend=name)
@@ -248,7 +271,7 @@ def test_autocast_casts_mixed_inputs_as_it_does_for_sdpa(name):
 
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("zero", [0, 1, 2], ids=["query", "key", "value"])
-def test_all_zero_inputs(name, zero):
+def test_all_zero_inputs(name, zero, plain_int8):
     tensors = random_qkv()
     tensors[zero].zero_()
     output = attnsel.attention(*tensors, backend=name)
@@ -257,7 +280,7 @@ def test_all_zero_inputs(name, zero):
 
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("peak", [7136, 1e5])
-def test_large_values(name, peak):
+def test_large_values(name, peak, plain_int8):
     query, key, value = random_qkv(keys=200)
     value = value.abs() * (peak / value.abs().max())
     output = attnsel.attention(query * 0.1, key, value, backend=name)

@@ -208,7 +208,7 @@ def compare(backend, case):
 
 
 @pytest.mark.parametrize("backend", ["auto", "flash,sdpa", *every_backend()])
-def test_routed_equals_unrouted_or_is_refused(backend):
+def test_routed_equals_unrouted_or_is_refused(backend, plain_int8):
     is_lossy, follows_torch = backend in LOSSY_ERROR, backend in ("auto", "sdpa", "flash,sdpa")
     cases = [draw_case(f"{backend} {turn}") for turn in range(ROUNDS * (3 if follows_torch else 1))]
     if is_lossy:  # everything else is refused at once

@@ -37,7 +37,8 @@ def test_checkpointed_training_with_a_padded_batch_under_autocast(
     assert error(gradients(), expected) < 0.02
     report = attnsel.report(model)
     assert sum(report.calls.values()) == 4
-    assert backend in (*report.calls, "auto")
+    exact = {each.name for each in attnsel.backends() if each.exact} - {"math", "fp32"}
+    assert set(report.calls) <= (exact if backend == "auto" else {backend})
     assert not [each for each in report.skipped if each.subject == "trial"]
 
 

@@ -260,9 +260,10 @@ def test_a_list_passes_over_a_kernel_that_cannot_launch_and_one_name_does_not(fa
     mask = torch.arange(77, device=DEVICE)[None] < 40
     attnsel.set_backend(layer, "broken,flash")
     for _ in range(2):
+        attempts.clear()
         assert error(layer(*tensors, mask), math_attention(*tensors, mask)) < 0.01
     report = attnsel.report(layer)
-    assert (report.calls, len(attempts)) == ({"flash": 2}, 1)
+    assert (report.calls, attempts) == ({"flash": 2}, [])
     assert f"Skipped broken: it raised {type(failure).__name__}" in str(report)
     with pytest.raises(type(failure)):
         attnsel.attention(*tensors, backend="broken")

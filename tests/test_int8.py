@@ -13,8 +13,9 @@ pytest.importorskip("triton")
 
 import attnsel
 from attnsel.core.cache import clear_caches
+from attnsel.kernels import verify
 from attnsel.kernels.forward import hopper_schedule, reference, variants
-from attnsel.kernels.op import int8_attention
+from attnsel.kernels.program import run_once
 
 HERE = variants.gpu_of(torch.device(DEVICE))
 GEFORCE = variants.GpuInfo("GeForce RTX 4090", (8, 9), 128)
@@ -34,7 +35,9 @@ class Kernel:
 
     def __call__(self, query, key, value, keep=None, causal=False):
         head_dim = query.shape[-1]
-        return self.variant(head_dim)(query, key, value, keep, causal, head_dim**-0.5)
+        forward = self.variant(head_dim).forward
+        launcher = functools.partial(forward, causal=causal, scale=head_dim**-0.5)
+        return run_once(launcher, query, key, value, keep)[0]
 
     def error(self, query, key, value, keep=None, causal=False):
         mask = None if keep is None else keep[:, None, None]
@@ -171,24 +174,25 @@ def test_a_non_finite_input_shows_in_its_own_head(kernel, which, bad):
 
 
 def test_op_has_a_true_schema_and_shape_function():
-    arguments = (*random_qkv(1, 1, 20, 30), None, False, 0.1, "float16")
+    arguments = (*random_qkv(1, 1, 20, 30), None, "int8", False, 0.1)
     checks = ("test_schema", "test_faketensor")
-    outcome = torch.library.opcheck(int8_attention, arguments, test_utils=checks)
+    outcome = torch.library.opcheck(torch.ops.attnsel.kernel, arguments, test_utils=checks)
     assert set(outcome.values()) == {"SUCCESS"}
 
 
 def test_op_refuses_what_would_read_out_of_bounds():
     query, key, value = random_qkv()
-    with pytest.raises(ValueError, match="cannot take"):
-        int8_attention(query, key, value[:, :, :5], None, False, 0.1, "float16")
+    for wrong in (value[:, :, :5], value[:1], value.float(), value[..., :8]):
+        with pytest.raises(attnsel.AttnselError):
+            torch.ops.attnsel.kernel(query, key, wrong, None, "int8", False, 0.1)
 
 
 @pytest.fixture
 def unverified_variants():
-    variants.verified_variant.cache_clear()
+    verify.forward_variant.cache_clear()
     clear_caches()
     yield
-    variants.verified_variant.cache_clear()
+    verify.forward_variant.cache_clear()
     clear_caches()
 
 
@@ -196,8 +200,8 @@ def fails_to_compile(*_):
     raise RuntimeError("ptxas fatal: no Gluon today\n\nRepro command: " + "ptxas " * 99)
 
 
-def computes_zeros(operands, output, *_):
-    output.zero_()
+def computes_zeros(program, operands, output, *_):
+    program.call(torch.Tensor.zero_, output)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,14 @@ pytest.importorskip("triton")
 
 import attnsel
 from attnsel.adapters import int8_train, registry
+from attnsel.core.call import Call, Options
+from attnsel.kernels import verify
 from attnsel.kernels.backward import portable as portable_backward
 from attnsel.kernels.backward import reference as reference_backward
-from attnsel.kernels.backward import training
+from attnsel.kernels.backward import variants as backward_variants
 from attnsel.kernels.forward import variants
+from attnsel.planning import autograd
+from attnsel.planning.describe import Conditions, describe
 
 HERE = variants.gpu_of(torch.device(DEVICE))
 # Their forwards differ in how many keys share a scale.
@@ -34,9 +38,10 @@ BACKWARDS = [*GPUS, *["hopper"] * IS_HOPPER]
 def kernel_on(gpu):
     def attend(query, key, value, mask=None, is_causal=False, **_):
         variant = variants.variants(GPUS.get(gpu, HERE), query.shape[3], "float16")[0]
-        passes = training.passes_after(variant, deterministic=gpu != "hopper")[0]
-        keep, scale = None if mask is None else mask.flatten(1), query.shape[3] ** -0.5
-        return training.Attention.apply(passes, query, key, value, keep, is_causal, scale)
+        backward = backward_variants.variants_after(variant, deterministic=gpu != "hopper")[0]
+        call = Call(query, key, value, mask)
+        spec = describe(call, Options(is_causal=is_causal), Conditions(training=True))
+        return autograd.with_backward(int8_train.bind(backward, spec), call).out
 
     return attend
 
@@ -248,17 +253,23 @@ def test_second_derivatives_are_refused():
 
 @pytest.fixture
 def unverified(monkeypatch):
-    monkeypatch.setattr(training, "verified_passes", training.verified_passes.__wrapped__)
+    monkeypatch.setattr(verify, "backward_variant", verify.backward_variant.__wrapped__)
 
 
 def halve(monkeypatch, module, name):
+    def halved(*arguments):
+        gradients = backward(*arguments)
+        for each in gradients:
+            arguments[-5].call(torch.Tensor.mul_, each, 0.5)
+        return gradients
+
     backward = getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *args: [x / 2 for x in backward(*args)])
+    monkeypatch.setattr(module, name, halved)
 
 
 def test_a_wrong_backward_is_never_used(monkeypatch, unverified):
     halve(monkeypatch, portable_backward, "backward")
-    halve(monkeypatch, training, "_hopper_backward")
+    halve(monkeypatch, backward_variants, "_on_hopper")
     tensors = [x.requires_grad_() for x in random_qkv(dim=24)]
     with pytest.raises(attnsel.UnsupportedError, match=r"backward had a relative error of 0\.50"):
         attnsel.attention(*tensors, backend="int8_train")
@@ -270,7 +281,7 @@ def by_name(*tensors, **options):
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 def test_the_portable_backward_stands_in_for_a_wrong_hopper_one(monkeypatch, unverified):
-    halve(monkeypatch, training, "_hopper_backward")
+    halve(monkeypatch, backward_variants, "_on_hopper")
     assert worst_error(random_qkv(), function=by_name) < 0.03
 
 

@@ -24,7 +24,7 @@ def test_kernels_compile(gpu, target, kilobytes, fastest):
     if target == 90 and Version(triton.__version__) < Version("3.6"):
         pytest.skip("the Hopper kernel needs Triton 3.6")
     script = ROOT / "tests" / "compile_for_target.py"
-    result = run_python(script, gpu, target, paths=[ROOT / "benchmarks"], TRITON_INTERPRET="0")
+    result = run_python(script, gpu, target, TRITON_INTERPRET="0")
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout)
     assert kernels[0]["variant"] == fastest

@@ -28,17 +28,21 @@ def seen_by(monkeypatch):
     """Backend `spy`: a CPU kernel under another kernel's tag. It lists what reaches it."""
 
     def register(tag, real=None):
-        def run(request):
-            requests.append(request)
-            return real.run(request)
+        def bind(spec):
+            def forward(call):
+                calls.append((call, spec))
+                return passes.forward(call)
 
-        real, requests = real or sdpa_math.kernel(), []
-        kernel = dataclasses.replace(real, run=run, tags=(tag,), uneven_causal=tag != "cudnn")
+            passes = real.bind(spec)
+            return passes._replace(forward=forward)
+
+        real, calls = real or sdpa_math.kernel(), []
+        kernel = dataclasses.replace(real, bind=bind, tags=(tag,), uneven_causal=tag != "cudnn")
         attnsel.register_backend("spy", print)
         registry._backends["spy"] = dataclasses.replace(
             sdpa_math.BACKEND, name="spy", load=lambda *_: kernel
         )
-        return requests
+        return calls
 
     monkeypatch.setattr(pipeline, "probe", lambda *_: OLD_CARD)
     return register
@@ -64,15 +68,15 @@ def mask_of(form, batch, queries, keys):
 @pytest.mark.parametrize("form", ["none", "padding", "dense", "bias"])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 9), (9, 1), (70, 64), (128, 192), (65, 64)])
 def test_cudnn_meets_none_of_its_faulty_lengths(seen_by, queries, keys, form, causal):
-    requests, tensors = seen_by("cudnn"), doubles(2, 4, queries, keys, 8, kv_heads=2)
+    calls, tensors = seen_by("cudnn"), doubles(2, 4, queries, keys, 8, kv_heads=2)
     tensors[0][..., 3], tensors[1][:, 0, :, 3] = 20, -20
     mask = mask_of(form, 2, queries, keys)
     if causal and form == "bias":
         mask = mask.masked_fill(~torch.ones(queries, keys).tril().bool(), -torch.inf)
     assert_exact(tensors, mask, is_causal=causal and form != "bias", enable_gqa=True)
-    for each in requests:
-        logits = each.query @ each.key.repeat_interleave(2, 1).mT * each.softmax_scale
-        is_safe = each.is_causal or (each.mask is None and logits.logsumexp(3).min() > -88)
+    for each, spec in calls:
+        logits = each.query @ each.key.repeat_interleave(2, 1).mT * spec.softmax_scale
+        is_safe = spec.causal or (each.mask is None and logits.logsumexp(3).min() > -88)
         assert each.query.shape[2] % 128 == 0 and each.key.shape[2] > 1
         assert each.key.shape[2] % 128 != 64 or is_safe
 
@@ -82,14 +86,14 @@ def test_cudnn_meets_none_of_its_faulty_lengths(seen_by, queries, keys, form, ca
 def test_no_part_of_a_split_call_passes_a_limit(seen_by, monkeypatch, form, causal):
     monkeypatch.setattr(size_workarounds, "LARGEST_GRID", 3)
     monkeypatch.setattr(size_workarounds, "LARGEST_OFFSET", 9000)
-    requests, (query, key, value) = seen_by("efficient"), doubles(7, 4, 120, 100, 8)
+    calls, (query, key, value) = seen_by("efficient"), doubles(7, 4, 120, 100, 8)
     far = value.new_empty(7, 4, 100, 200)[..., :8].copy_(value)
     assert_exact([query, key, far], mask_of(form, 7, 120, 100), is_causal=causal)
-    assert len(requests) > 7
-    for each in requests:
+    assert len(calls) > 7
+    for each, _ in calls:
         assert max(each.query.shape[:2]) <= 3
         assert all(size_workarounds.span(x.shape, x.stride()) <= 9000 for x in each.tensors)
-        assert each.mask is None or each.attn_mask.numel() <= 9000
+        assert each.mask is None or each.mask.numel() <= 9000
 
 
 def test_a_call_that_no_fault_touches_gets_no_workaround():

@@ -5,6 +5,7 @@ import torch
 from support import DEVICE, error, math_attention, math_lse, random_qkv, scaled_query
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnsel
 
@@ -66,15 +67,25 @@ def test_it_runs_on_its_layers_backend(how):
             *tensors
         )
     assert_trains_as_one_call(output, tensors)
-    assert attnsel.report(layer).calls == {"math": 6 if "reentrant" in how else 4}
+    assert attnsel.report(layer).calls == {"math": 4 if "reentrant" in how else 2}
 
 
 def test_an_unused_log_sum_exp_costs_no_second_call():
-    calls = attnsel.dispatch.caller.NO_LAYER.record.calls
-    out, _ = attnsel.attention(*leaves(), backend="math", return_lse=True)
-    before = sum(calls.values())
-    out.sum().backward()
-    assert sum(calls.values()) == before
+    out, lse = attnsel.attention(*leaves(), backend="math", return_lse=True)
+    products = []
+    for used in (out, out + lse[..., None]):
+        with FlopCounterMode(display=False) as counter:
+            used.sum().backward(retain_graph=True)
+        products.append(counter.get_total_flops())
+    assert 0 < products[0] < 0.7 * products[1]
+
+
+def test_on_nonfinite_sees_its_gradient(monkeypatch):
+    monkeypatch.setenv("ATTNSEL_ON_NONFINITE", "raise")
+    tensors = [x.requires_grad_() for x in random_qkv(dtype=torch.float16)]
+    _, lse = attnsel.attention(*tensors, backend="sdpa", return_lse=True)
+    with pytest.raises(attnsel.NonFiniteError, match="backward"):
+        lse.backward(torch.full_like(lse, 1e7))
 
 
 def test_torch_func_can_differentiate_it_twice_and_create_graph_is_refused():

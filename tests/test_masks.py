@@ -12,12 +12,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnsel
 from attnsel.adapters import registry
-from attnsel.core.request import Request
+from attnsel.core.call import Call, Options
 from attnsel.masks import classify
-from attnsel.masks.types import KeyMask, Padding
+from attnsel.masks.padding import Padding
 from attnsel.planning.autotune import verify
 from attnsel.planning.candidates import candidates_of
-from attnsel.planning.describe import describe
+from attnsel.planning.describe import Conditions, describe
 
 INF, LOWEST = float("inf"), torch.finfo().min
 T, F = True, False
@@ -26,8 +26,8 @@ EXACT = every_backend(exact_only=True)
 
 def read(mask):
     """The mask's kind, and how many keys its first sample keeps."""
-    found = classify.classify(mask, *mask.shape[2:])
-    kind = getattr(found, "kind", found or "none")
+    found = classify.classify(mask, *mask.shape[2:], lambda: torch.tensor(10.0, device=mask.device))
+    kind = "dense" if isinstance(found, classify.Dense) else getattr(found, "kind", found or "none")
     return kind, found.counts[0] if isinstance(found, Padding) else None
 
 
@@ -143,21 +143,22 @@ def test_every_way_of_running_padding_is_exact(name, hidden):
     mask = torch.ones(len(hidden), 1, 1, 77, dtype=torch.bool, device=DEVICE)
     for row, span in zip(mask, hidden, strict=True):
         row[..., slice(*span)] = False
-    request = classify.with_mask_read(Request(*tensors, KeyMask(mask)))
-    candidates, _ = candidates_of(registry.backend_named(name), describe(request, training=True))
+    call, options = classify.with_mask_read(Call(*tensors, mask), Options(enable_gqa=True))
+    spec = describe(call, options, Conditions(training=True))
+    candidates, _ = candidates_of(registry.backend_named(name), spec)
     leaves = [x.detach().requires_grad_() for x in tensors]
     expected = math_attention(*leaves, mask, enable_gqa=True)
     expected = [expected, *torch.autograd.grad(expected, leaves, expected.detach())]
     assert "unpad" in [each.strategy for each in candidates]
     for candidate in candidates:
-        actual = verify.results(verify.runner(candidate, request, True), request, True)
+        actual = verify.results(verify.runner(candidate, call, options, True), call, True)
         assert max(map(error, actual, expected)) < 0.012, candidate.strategy
 
 
 @pytest.fixture
 def reads(monkeypatch):
     found, summary = [], classify._summary
-    monkeypatch.setattr(classify, "_summary", lambda m: found.append(m) or summary(m))
+    monkeypatch.setattr(classify, "_summary", lambda *x: found.append(x) or summary(*x))
     return found
 
 
@@ -314,3 +315,11 @@ def test_padding_under_torch_func(backend, every_call_large):
     for _ in range(2):
         assert error(gradient(attnsel.attention, backend=backend), gradient(math_attention)) < 0.02
     assert_matches_float64(backend, [query, key, value], mask, {}, training=False)
+
+
+@pytest.mark.parametrize("gain", [1, 80])
+def test_minus_10000_means_the_same_whether_or_not_it_is_read(gain, every_call_large, recwarn):
+    query, key, value = random_qkv(dtype=torch.float32)
+    tensors, mask = (query * gain, key * gain, value), -1e4 * (torch.arange(77) >= 40).to(query)
+    assert error(attnsel.attention(*tensors, mask), math_attention(*tensors, mask)) < 0.01
+    assert any("outweigh this float mask" in str(each.message) for each in recwarn) == (gain > 1)

@@ -9,12 +9,12 @@ from support import DEVICE, ROOT, error, run_python
 import attnsel
 
 
-def test_dinov2_features_of_a_photograph_under_int8():
+def test_dinov2_features_of_a_photograph_under_int8(plain_int8):
     pytest.importorskip("triton")
     from skimage import data
     from transformers import AutoModel
 
-    side = 448 if DEVICE == "cuda" else 154  # Triton's interpreter is slow
+    side = 448 if DEVICE == "cuda" else 154
     photo = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None] / 255
     photo = torch.nn.functional.interpolate(photo, side, mode="bicubic", antialias=True)
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]

@@ -1,5 +1,6 @@
 """attnsel.Sparse: its error budget, and when it stays dense."""
 
+import functools
 import gc
 import types
 import weakref
@@ -14,15 +15,15 @@ pytest.importorskip("triton")
 
 import attnsel
 from attnsel import Sparse
-from attnsel.dispatch import sparsity
+from attnsel.adapters import sparse
 from attnsel.integrations.progress import progress_of
+from attnsel.kernels import verify
 from attnsel.kernels.sparse import call, reference
 
 
-def in_plain_torch(variant, query, key, value, keep, scale, options):
+def fill_in_plain_torch(output, measured, query, key, value, variant, scale, options):
     """The arithmetic that test_sparse_kernels.py holds the kernels to."""
-    output, shape = torch.empty_like(query), call.shape_for(variant, query.shape[2], key.shape[2])
-    densities, checked = [], []
+    shape, densities, checked = call.shape_for(variant, query.shape[2], key.shape[2]), [], []
     for index in range(query.shape[1]):
         tensors = [x[0, index].float() for x in (query, key, value)]
         orders = reference.orders(*tensors[:2], shape.outliers)
@@ -33,22 +34,30 @@ def in_plain_torch(variant, query, key, value, keep, scale, options):
         checked.append(torch.stack([output[0, index, orders[0][places]] - exact, exact]))
         densities.append(1 - (~runs).float().mean(0).sum() * shape.tile_keys / key.shape[2])
     difference, exact = torch.cat(checked, 1)
-    return output, torch.stack(densities).mean(), difference.norm() / exact.norm()
+    measured.copy_(torch.stack([torch.stack(densities).mean(), difference.norm() / exact.norm()]))
 
 
-@pytest.fixture
-def short(monkeypatch):
-    monkeypatch.setattr(sparsity, "SHORTEST", 100)
+def in_plain_torch(program, query, key, value, keep, **options):
+    outputs = [program.empty_like(query), program.empty(torch.float32, 2)]
+    program.call(functools.partial(fill_in_plain_torch, **options), *outputs, query, key, value)
+    return outputs
+
+
+def make_short(monkeypatch):
+    monkeypatch.setattr(sparse, "SHORTEST", 100)
     if DEVICE == "cpu":  # test_sparse_kernels.py runs the first-use check
         fastest = call.choices(call.variants.gpu_of(torch.device("cpu")), 64, False)[0]
-        monkeypatch.setattr(call, "verified_variant", lambda *_: (fastest, ()))
+        monkeypatch.setattr(verify, "sparse_variant", lambda *_: (fastest, ()))
 
 
-@pytest.fixture
-def quick(short, monkeypatch):
+def make_quick(monkeypatch):
     """The interpreter is slow on long calls."""
+    make_short(monkeypatch)
     if DEVICE == "cpu":
         monkeypatch.setattr(call, "attend", in_plain_torch)
+
+
+short, quick = pytest.fixture(make_short, name="short"), pytest.fixture(make_quick, name="quick")
 
 
 def run(options, *arguments, **keywords):

@@ -1,19 +1,24 @@
 """Each kernel of sparse attention does the arithmetic of its reference."""
 
+import functools
+
 import pytest
 import torch
+from direct_launch import Direct
 from support import DEVICE, clustered, error
 
 pytest.importorskip("triton")
 
 from attnsel import Sparse
+from attnsel.kernels import verify
 from attnsel.kernels.forward import variants
 from attnsel.kernels.forward.quantise import measure
+from attnsel.kernels.program import run_once
 from attnsel.kernels.scheme import LOG2_E
 from attnsel.kernels.sparse import call, order, reference, samples, scheme, tiles
 
 HERE = variants.gpu_of(torch.device(DEVICE))
-ON_GPU = DEVICE == "cuda"
+ON_GPU, NOW = DEVICE == "cuda", Direct(DEVICE)
 KERNELS = {
     "fastest": lambda dim: call.choices(HERE, dim, precise=False)[0],
     "precise": lambda dim: call.choices(HERE, dim, precise=True)[0],
@@ -43,7 +48,9 @@ def spread(x, places):
 def test_the_sort_is_the_references():
     query, key, value = clustered(1500, noise=0.1)
     key[:, :, 7] = 3
-    tokens = order.sort_tokens(query, key, value, None, measure(key, value, None), 40)
+    tokens = order.sort_tokens(
+        NOW, HERE, query, key, value, None, measure(NOW, key, value, None), 40
+    )
     heads = [x[0, 0].float().cpu() for x in (query, key)]
     found = (tokens.query_order[0].cpu(), tokens.key_order[0].cpu())
     for x, actual, expected in zip(heads, found, reference.orders(*heads, 40), strict=True):
@@ -61,7 +68,7 @@ def test_the_sort_by_centroid_is_stable_and_puts_hidden_tokens_last(lengths):
     scores = torch.randint(-9, 128, (4, max(lengths)), dtype=torch.int32, device=DEVICE).clamp(-1)
     for side, length in enumerate(lengths):
         scores[side::2, length:] = -1
-    for side, found in enumerate(order._orders(scores, lengths, outliers=0)):
+    for side, found in enumerate(order._orders(NOW, scores, lengths, outliers=0)):
         expected = (scores[side::2, : lengths[side]] % 256).argsort(stable=True)
         assert torch.equal(found.long(), expected)
 
@@ -72,19 +79,19 @@ def test_the_choice_and_the_output_are_the_references(kernel, dim, queries, keys
     query, key, value = (x.half() for x in clustered(keys, 1 + ON_GPU, dim))
     query, shape = query[:, :, :queries], call.shape_for(variant, queries, keys)
     keep = torch.rand(1, keys, device=DEVICE) < 0.9 if masked else None
-    found = measure(key, value, keep)
-    tokens = order.sort_tokens(query, key, value, keep, found, shape.outliers)
+    found = measure(NOW, key, value, keep)
+    tokens = order.sort_tokens(NOW, HERE, query, key, value, keep, found, shape.outliers)
     count = int(keep.sum()) if masked else keys
     assert not masked or keep[0, tokens.key_order[-1, :count]].all()
     orders = (tokens.query_order[-1].long().cpu(), tokens.key_order[-1, :count].long().cpu())
     tensors = [x[0, -1].float().cpu() for x in (query, key, value)]
     head = reference.Head(tensors, orders, scale, shape)
 
-    ranking = tiles.rank(tokens, scale * LOG2_E, shape, None)
+    ranking = tiles.rank(NOW, tokens, scale * LOG2_E, shape, None)
     worth, expected = ranking.worth[-1, :, : head.whole].cpu(), head.worth()
     assert torch.equal(worth == scheme.ALWAYS, expected.isinf())
     assert ((worth - 2**29) / 2**16 - expected).nan_to_num(neginf=0).abs().max() < 0.03
-    squares = samples.errors_by_density(tokens, ranking, scale * LOG2_E, shape)[-1].cpu()
+    squares = samples.errors_by_density(NOW, tokens, ranking, scale * LOG2_E, shape)[-1].cpu()
     errors = head.errors_by_density()
     assert (squares / squares[-1]).sqrt()[:-1].tolist() == pytest.approx(
         list(errors.values())[:-1], rel=0.05, abs=0.005
@@ -93,27 +100,28 @@ def test_the_choice_and_the_output_are_the_references(kernel, dim, queries, keys
     rung, density = 11, list(errors)[11]
     runs = worth > ranking.thresholds[-1, rung].cpu()
     assert (runs != head.runs(density)).float().mean() < 0.01 and not runs.all()
-    outcome = call.attend(variant, query, key, value, keep, scale, Sparse(density=density))
-    output = outcome.output[0, -1].cpu()[orders[0]]
+    options = dict(variant=variant, scale=scale, options=Sparse(density=density))
+    output, measured = run_once(functools.partial(call.attend, **options), query, key, value, keep)
+    output = output[0, -1].cpu()[orders[0]]
     limit = 0.04 if variant.formats.values == "e4m3" else 0.015
     assert error(output, head.attend(torch.arange(queries), runs)) < limit
     if not ON_GPU:  # where this is the only head
         places, exact = head.sample_rows(3)
-        assert outcome.error == pytest.approx(error(output[places], exact), rel=0.02)
+        assert measured[1] == pytest.approx(error(output[places], exact), rel=0.02)
         skipped = (~runs).float().mean(0).sum() * shape.tile_keys
-        assert outcome.density == pytest.approx(1 - skipped / count)
+        assert measured[0] == pytest.approx(1 - skipped / count)
 
 
 def test_a_kernel_is_used_only_if_it_is_right_on_summaries(monkeypatch):
-    def without_summaries(*arguments):
-        lists, densities = list_tiles(*arguments)
-        lists.seen[:, 1:] = 0
+    def without_summaries(program, *arguments):
+        lists, densities = list_tiles(program, *arguments)
+        program.call(torch.Tensor.zero_, lists.seen[:, 1:])
         return lists, densities
 
-    key = variants.KernelKey(torch.device(DEVICE), torch.bfloat16, 64, "int8", False, False)
-    variant, failures = call.verified_variant(key, False)
+    key = verify.KernelKey(torch.device(DEVICE), torch.bfloat16, 64, "int8", False, False)
+    variant, failures = verify.sparse_variant(key, False)
     assert variant.name == KERNELS["fastest"](64).name and not failures
     list_tiles = tiles.list_tiles
     monkeypatch.setattr(tiles, "list_tiles", without_summaries)
-    variant, failures = call.verified_variant.__wrapped__(key, False)
+    variant, failures = verify.sparse_variant.__wrapped__(key, False)
     assert variant is None and "relative error" in failures[0]

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import attnsel
-from attnsel.routing import custom_op
 
 pytestmark = pytest.mark.usefixtures("marked_backends")
 both_kinds = pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "non-reentrant"])
@@ -274,11 +273,11 @@ def test_a_forward_from_before_set_backend_is_recomputed_on_torch(reentrant):
 @both_kinds
 @pytest.mark.parametrize("failures", [1, 99], ids=["once", "always"])
 def test_a_launch_that_fails_inside_a_checkpoint_leaves_no_trace(reentrant, failures):
-    def no_plans(query, *_, **__):
+    def no_plans(query, *arguments, **options):
         if next(attempts) < failures:
             torch.nn.functional.dropout(query.sin(), 0.5)
             raise RuntimeError("No execution plans support the graph.")
-        return query
+        return torch.nn.functional.scaled_dot_product_attention(query, *arguments, **options)
 
     def trained(backend):
         model = Net(models.Masked, dropout=0.25)
@@ -290,7 +289,8 @@ def test_a_launch_that_fails_inside_a_checkpoint_leaves_no_trace(reentrant, fail
     attnsel.register_backend("no_plans", no_plans)
     actual, report = trained("no_plans,math")
     assert_close(actual, trained("math")[0])
-    assert report.calls == {"math": 4} and "No execution plans" in report.skipped[0].reason
+    assert report.calls == ({"math": 2, "no_plans": 2} if failures == 1 else {"math": 4})
+    assert "No execution plans" in report.skipped[0].reason
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
@@ -319,8 +319,6 @@ def test_compiled_blocks_whose_activations_are_offloaded(reentrant, compiler):
         loss = loss_of(model)
         actual = gradients(model, loss)
     assert_close(actual, step_with_scaled_query(Net()))
-    gc.collect()
-    assert not custom_op._graphs  # although the loss is still alive
 
 
 @pytest.mark.parametrize("then", [None, "x3"])

@@ -147,8 +147,8 @@ class Layer(nn.Module):
 
 
 @pytest.mark.parametrize("how", ["eager", "reentrant", "non-reentrant", "compiled"])
-@pytest.mark.parametrize(("lengths", "calls"), [("nearly-even", 1), ("repeats", 3)])
-def test_it_runs_on_its_layers_backend(lengths, calls, how, marked_backends):
+@pytest.mark.parametrize("lengths", ["nearly-even", "repeats"])
+def test_it_runs_on_its_layers_backend(lengths, how, marked_backends):
     layer, call = Layer(), arguments(*LENGTHS[lengths])
     attnsel.set_backend(layer, "x2", mask=False)
     if "reentrant" in how:
@@ -159,7 +159,7 @@ def test_it_runs_on_its_layers_backend(lengths, calls, how, marked_backends):
     else:
         output = layer(*call)
     assert_matches(output, call, scale=2 * 16**-0.5)
-    assert attnsel.report(layer).calls == {"x2": calls * (1 + ("reentrant" in how))}
+    assert attnsel.report(layer).calls == {"x2": 1 + ("reentrant" in how)}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -179,3 +179,14 @@ attnsel.set_backend(Layer(), "math")
 """
     result = run_python("-c", program)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", ["auto", "flash", "math"])
+def test_a_nan_stays_in_its_own_sequence_beside_empty_ones(name):
+    query, key, value, *offsets = arguments([4, 4, 0, 4], [4, 0, 4, 4])
+    query, key, value = (x.detach().bfloat16().requires_grad_() for x in (query, key, value))
+    with torch.no_grad():
+        key[3] = key[5] = torch.nan  # the first sequence's last key, and one that no query sees
+    out = attnsel.varlen_attention(query, key, value, *offsets, backend=name)
+    assert not out[4:8].any() and out[8:].isfinite().all()
+    assert torch.autograd.grad(out[4:].sum(), query)[0][4:].isfinite().all()

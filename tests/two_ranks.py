@@ -8,7 +8,7 @@ import time
 import traceback
 from unittest import mock
 
-import quick_interpreter
+import plain_int8
 import torch
 import torch.distributed as dist
 from custom_models import Net, assert_close, step, step_with_scaled_query
@@ -101,9 +101,9 @@ class Sharded(nn.Module):
         self.processor = self.Processor()
         self.processor._parallel_config = parallel_config(**degrees)
 
-    def forward(self, *tensors):
+    def forward(self, *tensors, **options):
         config = self.processor._parallel_config
-        return attention_dispatch.dispatch_attention_fn(*tensors, parallel_config=config)
+        return attention_dispatch.dispatch_attention_fn(*tensors, **options, parallel_config=config)
 
 
 def own_part(x, dim=1):
@@ -156,8 +156,11 @@ def ring_against_float64(case):
             output = checkpoint(layer, *call, use_reentrant=case == "reentrant")
         else:
             output = layer(*call)
-    assert attnsel.report(layer).calls == {"sdpa": 1 if case == "bias" else 3 * 4}
+    assert attnsel.report(layer).calls == {"sdpa": 1}
     attnsel.set_backend(layer, "x2")  # the backward stays with its forward
+    if case == "reused-mask":
+        mask = mask.clone()
+        kept.fill_(True)
     output.backward(own_part(gradient))
     whole = [x.requires_grad_() for x in whole]
     expected = math_attention(*(x.transpose(1, 2) for x in whole), mask).transpose(1, 2)
@@ -168,6 +171,18 @@ def ring_against_float64(case):
     assert max(error(x, own_part(y)) for x, y in pairs) < (0.016 if case == "autocast" else 1e-5)
     assert output.dtype == (torch.bfloat16 if case == "autocast" else torch.float32)
     attnsel.reset_backend(layer)
+
+
+def grouped_heads(kind):
+    torch.manual_seed(0)
+    whole = [torch.randn(1, 24, heads, 16, requires_grad=True) for heads in (4, 2, 2)]
+    local, layer = [own_part(x).detach().requires_grad_() for x in whole], Sharded(**{kind: 2})
+    expected = math_attention(*(x.transpose(1, 2) for x in whole), enable_gqa=True).transpose(1, 2)
+    with attnsel.use_backend(layer, "auto"):
+        output = layer(*local, enable_gqa=True)
+    actual = [output, *torch.autograd.grad(output, local, output.detach())]
+    wanted = [expected, *torch.autograd.grad(expected, whole, expected.detach())]
+    assert max(map(error, actual, map(own_part, wanted))) < 1e-5
 
 
 def shards_held(backend):
@@ -239,13 +254,14 @@ def whole_model(name, kind):
 
 
 WRAPPERS, ORDERS = ("ddp", "fsdp_blocks", "fsdp_layers"), ("before", "after", "compiled")
-RING_CASES = ("additive", "bias", "dense", "autocast", "reentrant", "non-reentrant")
+RING_CASES = ("additive", "bias", "dense", "autocast", "reentrant", "non-reentrant", "reused-mask")
 CASES = {
     2: [
         *((data_parallel, kind, order) for kind in WRAPPERS for order in ORDERS),
         *((whole_model, name, kind) for name in ("flux", "wan") for kind in ("ulysses", "ring")),
         *((context_parallel, "ulysses", name) for name in ("flash", "math", "int8")),
         (context_parallel, "ring", "math"),
+        *((grouped_heads, kind) for kind in ("ring_degree", "ulysses_degree")),
         (context_parallel, "ulysses", "flash", True),
         (context_parallel, "ring", "flash", True),
         *((int8_train_in, kind) for kind in WRAPPERS[:2]),
@@ -270,7 +286,7 @@ if __name__ == "__main__":
     rank, ranks, store = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
-    quick_interpreter.speed_up()
+    plain_int8.install(setattr)
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", store, timeout, ranks, rank)

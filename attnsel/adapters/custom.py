@@ -9,9 +9,10 @@ from collections.abc import Callable
 import torch
 
 from attnsel.core.backend import Backend, Kernel
+from attnsel.core.call import Call, Result, forward_only
 from attnsel.core.errors import UsageError
 from attnsel.core.limits import Limits
-from attnsel.core.request import Request, Result
+from attnsel.core.spec import CallSpec
 
 
 def _fingerprint(function: object) -> str:
@@ -26,23 +27,20 @@ def _fingerprint(function: object) -> str:
 def custom_backend(
     name: str, function: Callable[..., torch.Tensor], limits: Limits, label: str, exact: bool
 ) -> Backend:
-    def run(request: Request) -> Result:
-        query, key, value = request.tensors
+    def run(spec: CallSpec, call: Call) -> Result:
         output = function(
-            query,
-            key,
-            value,
-            attn_mask=request.attn_mask,
-            dropout_p=request.dropout_p,
-            is_causal=request.is_causal,
-            scale=request.softmax_scale,
-            enable_gqa=request.grouped,
+            *call.tensors,
+            attn_mask=call.mask,
+            dropout_p=spec.dropout,
+            is_causal=spec.causal,
+            scale=spec.softmax_scale,
+            enable_gqa=spec.grouped,
         )
-        expected = (*query.shape[:3], value.shape[3])
+        expected = (*call.query.shape[:3], call.value.shape[3])
         if not isinstance(output, torch.Tensor) or output.shape != expected:
             got = list(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
             raise UsageError(f"Backend {name} returned {got}; SDPA returns {list(expected)}.")
-        if request.needs_gradient and not output.requires_grad:
+        if call.needs_gradient and not output.requires_grad:
             raise UsageError(
                 f"Backend {name} returned no gradient in training. "
                 "Give it a backward, or register it with limits=Limits(backward=False)."
@@ -50,7 +48,11 @@ def custom_backend(
         return Result(output)
 
     kernel = Kernel(
-        run, "registered function", aligned=False, wide_bias=True, second_derivatives="raises"
+        forward_only(run),
+        "registered function",
+        aligned=False,
+        wide_bias=True,
+        second_derivatives="raises",
     )
     return Backend(
         name,

@@ -6,10 +6,12 @@ import torch
 
 from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
+from attnsel.core.call import Call, Result, forward_only
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
-from attnsel.core.request import Request, Result, Varlen
 from attnsel.core.spec import HALF, CallSpec
+from attnsel.core.tensors import tokens_of
+from attnsel.masks.segments import Segments
 
 _PACKAGE = Requirement("flash-attn-3", "flash_attn_interface", "flash_attn_func")
 _LIMITS = Limits(
@@ -31,26 +33,26 @@ def load_from(tag: str, requirement: Requirement, platform: Platform, spec: Call
     """Versions 3 and 4 take the same keywords, although in different positions."""
     module = import_real(requirement.module)
 
-    def run(request: Request) -> Result:
-        result = module.flash_attn_func(
-            *request.sequence_major(),
-            softmax_scale=request.softmax_scale,
-            causal=request.is_causal,
-            deterministic=spec.deterministic,
-        )
-        return Result(_output(result).transpose(1, 2))
+    def options(spec: CallSpec) -> dict[str, object]:
+        return {"softmax_scale": spec.softmax_scale, "deterministic": spec.deterministic}
 
-    def run_varlen(call: Varlen) -> torch.Tensor:
-        options = {"softmax_scale": call.scale, "deterministic": spec.deterministic}
-        return _output(
-            module.flash_attn_varlen_func(
-                call.query, call.key, call.value, **call.lengths(), **options
-            )
-        )
+    def run(spec: CallSpec, call: Call) -> Result:
+        found = module.flash_attn_func(*call.sequence_major(), **options(spec), causal=spec.causal)
+        return Result(_output(found).transpose(1, 2))
 
-    source = requirement.source(platform)
+    def run_varlen(spec: CallSpec, call: Call) -> Result:
+        assert isinstance(call.structure, Segments)
+        tokens, lengths = map(tokens_of, call.tensors), call.structure.lengths()
+        found = module.flash_attn_varlen_func(*tokens, **lengths, **options(spec))
+        return Result(_output(found)[None].transpose(1, 2))
+
     return Kernel(
-        run, source, multiples_of_8(256), tags=(tag,), run_varlen=run_varlen, uneven_causal=False
+        forward_only(run),
+        requirement.source(platform),
+        multiples_of_8(256),
+        tags=(tag,),
+        bind_varlen=forward_only(run_varlen),
+        uneven_causal=False,
     )
 
 

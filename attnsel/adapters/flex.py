@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from attnsel.core.backend import Backend, Kernel, Requirement
+from attnsel.core.call import forward_only
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
 from attnsel.core.spec import HALF, CallSpec
@@ -21,7 +22,9 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     from attnsel.adapters.flex_kernel import run  # it imports torch's compiler, which is slow
 
     head_dims = (16, 32, 64, 128, 256)
-    return Kernel(run, "torch", head_dims, tags=("flex",), grouped_kv=False, wide_bias=True)
+    return Kernel(
+        forward_only(run), "torch", head_dims, tags=("flex",), grouped_kv=False, wide_bias=True
+    )
 
 
 BACKEND = Backend(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import types
 from collections.abc import Callable, Hashable
 
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
-from attnsel.compat import state
-from attnsel.core.request import Request, Result
+from attnsel.compat import intercept, state
+from attnsel.core.call import Call, Result
+from attnsel.core.spec import CallSpec
 
 
 def attend(
@@ -39,21 +39,20 @@ def attend(
 @functools.lru_cache(maxsize=256)
 def _compiled(form: Hashable) -> Callable[..., torch.Tensor]:
     """Each form gets a copy of the code, since torch compiles one function only 8 times."""
-    copy = types.FunctionType(attend.__code__.replace(co_name=f"flex_{hash(form):x}"), globals())
-    return torch.compile(copy, fullgraph=True)
+    return torch.compile(intercept.renamed_copy(attend, f"flex_{hash(form):x}"), fullgraph=True)
 
 
-def run(request: Request) -> Result:
-    query, key, _ = request.tensors
-    mask, options = request.attn_mask, (request.is_causal, request.softmax_scale)
-    form = (query.device, query.dtype, query.shape[3], request.needs_gradient, options)
+def run(spec: CallSpec, call: Call) -> Result:
+    query, key, _ = call.tensors
+    mask, options = call.mask, (spec.causal, spec.softmax_scale)
+    form = (query.device, query.dtype, query.shape[3], call.needs_gradient, options)
     if mask is not None:
         mask = mask.expand(*query.shape[:3], key.shape[2])
     # torch specialises on each of these.
     ones = tuple(size == 1 for size in (*query.shape, key.shape[2]))
-    layouts = tuple(x.is_contiguous() for x in request.tensors)
+    layouts = tuple(x.is_contiguous() for x in call.tensors)
     masking = None if mask is None else (mask.dtype, tuple(s == 0 for s in mask.stride()))
     with state.compiler_inside_op():
-        output = _compiled((form, ones, layouts, masking))(*request.tensors, mask, *options)
+        output = _compiled((form, ones, layouts, masking))(*call.tensors, mask, *options)
     state.allow_retaining(output)
     return Result(output)

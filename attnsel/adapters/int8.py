@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from packaging.version import Version
 
-from attnsel.compat import state
 from attnsel.core.advice.target import parse_version
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
+from attnsel.core.call import Passes, Result
 from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability, package
 from attnsel.core.progress import announce_wait
-from attnsel.core.request import Request, Result
 from attnsel.core.spec import HALF, CallSpec
 from attnsel.kernels.scheme import ValueFormat
 
 if TYPE_CHECKING:
-    from attnsel.kernels.forward.variants import KernelKey
+    from attnsel.kernels.backward.variants import BackwardVariant
+    from attnsel.kernels.forward.variants import Variant
+    from attnsel.kernels.verify import KernelKey
 
+_Variant = TypeVar("_Variant", "Variant", "BackwardVariant")
 _TRITON = Requirement("triton", "triton", "jit")
 _OLDEST_TRITON = "3.3"
 
@@ -50,17 +53,51 @@ def _slower_than(values: ValueFormat, platform: Platform) -> tuple[Backend, ...]
     )
 
 
-def kept_keys(request: Request) -> torch.Tensor | None:
-    """The key mask as the kernels take it: bool [B or 1, Sk]."""
-    return None if request.mask is None else request.mask.tensor.flatten(1)
-
-
 def kernel_key(spec: CallSpec, values: ValueFormat) -> KernelKey:
-    from attnsel.kernels.forward.variants import KernelKey
+    from attnsel.kernels.verify import KernelKey
 
+    announce_wait(spec.device.type)
     dtype, head_dim = getattr(torch, spec.cast_dtypes[0]), -(-spec.head_dim // 8) * 8
     forms = (spec.causal, spec.mask is not None, spec.return_lse)
     return KernelKey(spec.device, dtype, head_dim, values, *forms)
+
+
+def sound(verdict: tuple[_Variant | None, tuple[str, ...]]) -> tuple[_Variant, str]:
+    """The variant that passed its check, and its description for the report."""
+    if verdict[0] is None:
+        raise RuntimeError("; ".join(verdict[1]))
+    return verdict[0], ", since ".join([verdict[0].name, *verdict[1]])
+
+
+def stand_ins(spec: CallSpec) -> list[torch.Tensor | None]:
+    """For recording: q, k, v and the key mask."""
+    from attnsel.kernels.program import stand_in
+
+    mask = spec.mask and torch.empty(spec.mask.shape, dtype=torch.bool, device="meta")
+    return [*map(stand_in, spec.shapes, spec.strides, spec.dtypes), mask]
+
+
+def kernel(bind: Callable[[CallSpec], Passes], source: str) -> Kernel:
+    return Kernel(
+        bind,
+        source,
+        multiples_of_8(256),
+        zeroes_empty_rows=True,
+        layout="query",
+        calls_sdpa=False,
+        recorded=True,
+    )
+
+
+def _bind(variant: Variant, spec: CallSpec) -> Passes:
+    from attnsel.kernels.program import Program
+
+    lse: Any = "natural" if spec.return_lse else "none"
+    launcher = functools.partial(
+        variant.forward, causal=spec.causal, scale=spec.softmax_scale, lse=lse
+    )
+    program = Program(launcher, spec.device, *stand_ins(spec))
+    return Passes(lambda call: Result(*program(call.query, call.key, call.value, call.mask)))  # type: ignore[arg-type]
 
 
 def _backend(name: str, label: str, values: ValueFormat) -> Backend:
@@ -75,25 +112,10 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
         )
 
     def load(platform: Platform, spec: CallSpec) -> Kernel:
-        announce_wait(spec.device.type)
-        from attnsel.kernels.forward.variants import verified_variant
-        from attnsel.kernels.op import attend, int8_attention
+        from attnsel.kernels.verify import forward_variant
 
-        def run(request: Request) -> Result:
-            keep = kept_keys(request)
-            arguments = (*request.tensors, keep, request.is_causal, request.softmax_scale, values)
-            if request.return_lse:
-                lse = request.query.new_empty(request.query.shape[:3], dtype=torch.float32)
-                return Result(attend(*arguments, lse), lse)
-            # The op costs host time, and only a tracer or a dispatch mode needs it.
-            op = int8_attention if spec.opaque or state.dispatch_modes() else attend
-            return Result(op(*arguments))
-
-        variant, failures = verified_variant(kernel_key(spec, values))
-        if variant is None:
-            raise RuntimeError("; ".join(failures))
-        source = ", since ".join([variant.name, *failures])
-        return Kernel(run, source, multiples_of_8(256), zeroes_empty_rows=True, calls_sdpa=False)
+        variant, source = sound(forward_variant(kernel_key(spec, values)))
+        return replace(kernel(functools.partial(_bind, variant), source), in_graph=True)
 
     return Backend(
         name,

@@ -2,39 +2,67 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from attnsel.adapters import int8
 from attnsel.core.backend import Kernel
+from attnsel.core.call import Call, Gradients, Passes, Result, Run, on_each_call
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
-from attnsel.core.request import Request, Result
 from attnsel.core.spec import CallSpec
+from attnsel.masks import convert
+
+if TYPE_CHECKING:
+    from attnsel.kernels.backward.variants import BackwardVariant
 
 
 def _limits(platform: Platform, spec: CallSpec) -> Limits:
     return replace(int8.BACKEND.limits(platform, spec), max_head_dim=128)
 
 
+@on_each_call
+def _with_own_mask(run: Run, call: Call) -> Result:
+    return run(call.with_mask(convert.snapshot(call.mask), call.kept))
+
+
+def bind(variant: BackwardVariant, spec: CallSpec) -> Passes:
+    """The log-sum-exp is in the kernels' own units, and serves only their backward."""
+    from attnsel.kernels.program import Program, Recorder
+
+    options: dict[str, Any] = {"causal": spec.causal, "scale": spec.softmax_scale}
+    inputs = int8.stand_ins(spec)
+    launcher = functools.partial(variant.after.forward, **options, lse="for the backward")
+    forward = Program(launcher, spec.device, *inputs)
+    out, lse = forward.outputs
+    tensors = (*inputs, out, lse, Recorder().empty_like(out))
+    backward = Program(functools.partial(variant.backward, **options), spec.device, *tensors)
+
+    def run_forward(call: Call) -> Result:
+        out, lse = forward(*call.tensors, call.mask)
+        return Result(out, lse if spec.keeps_lse else None, (lse,))
+
+    def run_backward(call: Call, result: Result, gradient: torch.Tensor) -> Gradients:
+        (lse,) = result.state or (result.packed_lse(),)
+        return backward(*call.tensors, call.mask, result.out, lse, gradient)
+
+    return Passes(run_forward, run_backward)
+
+
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
+    from attnsel.kernels.verify import backward_variant
+
     if not spec.training:
         return int8.BACKEND.load(platform, spec)
     spec = spec._replace(return_lse=True)  # the backward needs it
     forward = int8.BACKEND.load(platform, spec)
-    from attnsel.kernels.backward import training
-
-    passes, failures = training.verified_passes(
-        int8.kernel_key(spec, "float16"), spec.deterministic
-    )
-    if passes is None:
-        raise RuntimeError("; ".join(failures))
-
-    def run(request: Request) -> Result:
-        call = (*request.tensors, int8.kept_keys(request), request.is_causal, request.softmax_scale)
-        return Result(training.Attention.apply(passes, *call))  # type: ignore[no-untyped-call]
-
-    source = ", since ".join([f"{forward.source}, {passes.name}", *failures])
-    return replace(forward, run=run, source=source)
+    kernel_key = int8.kernel_key(spec, "float16")
+    variant, source = int8.sound(backward_variant(kernel_key, spec.deterministic))
+    kernel = int8.kernel(functools.partial(bind, variant), f"{forward.source}, {source}")
+    return replace(kernel, mask_format=_with_own_mask)
 
 
 BACKEND = replace(

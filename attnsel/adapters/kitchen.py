@@ -6,9 +6,9 @@ import torch
 
 from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
+from attnsel.core.call import Call, Result, forward_only
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
-from attnsel.core.request import Request, Result
 from attnsel.core.spec import HALF, CallSpec
 from attnsel.masks import convert
 
@@ -27,15 +27,16 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     if not module.int8_attention_is_available(spec.device):
         raise RuntimeError("comfy-kitchen's extension has not loaded for this GPU.")
 
-    def run(request: Request) -> Result:
-        mask = request.attn_mask
-        if request.is_causal:
-            mask = convert.with_causal(mask, range(request.query.shape[2]), request.key)
-        with torch.cuda.device(request.query.get_device()):
-            scale = request.softmax_scale
-            return Result(module.int8_attention(*request.tensors, scale=scale, attn_mask=mask))
+    def run(spec: CallSpec, call: Call) -> Result:
+        mask, query = call.mask, call.query
+        if spec.causal:
+            rows = torch.arange(query.shape[2], device=query.device)
+            mask = convert.with_causal(mask, rows, call.key)
+        with torch.cuda.device(query.get_device()):
+            scale = spec.softmax_scale
+            return Result(module.int8_attention(*call.tensors, scale=scale, attn_mask=mask))
 
-    return Kernel(run, _PACKAGE.source(platform), (64, 128, 256), tags=("kitchen",))
+    return Kernel(forward_only(run), _PACKAGE.source(platform), (64, 128, 256), tags=("kitchen",))
 
 
 BACKEND = Backend(

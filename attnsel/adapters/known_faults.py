@@ -17,10 +17,11 @@ from attnsel.adapters.transforms import sage_workarounds as sage
 from attnsel.adapters.transforms import size_workarounds as size
 from attnsel.core.advice.target import parse_version
 from attnsel.core.backend import Kernel
+from attnsel.core.call import Transform
 from attnsel.core.errors import Rejection
 from attnsel.core.platform import Platform, capability, package
-from attnsel.core.request import Transform
 from attnsel.core.spec import JIT_TRACER, CallSpec
+from attnsel.core.tensors import are_aligned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +52,12 @@ def _is_before(platform: Platform, distribution: str, version: str) -> bool:
 
 
 def _is_misaligned(_: Platform, spec: CallSpec) -> bool:
-    return spec.misaligned_start or not all(map(layout.are_aligned, spec.strides))
+    return spec.misaligned_start or not all(map(are_aligned, spec.strides))
 
 
 def _has_far_offsets(_: Platform, spec: CallSpec) -> bool:
-    spans = map(size.span, spec.shapes, spec.strides)
-    return max(*spans, size.workspace(*spec.shapes[:2])) > size.LARGEST_OFFSET
+    spans = [*map(size.span, spec.shapes, spec.strides), size.workspace(*spec.shapes[:2])]
+    return any(each > size.LARGEST_OFFSET for each in spans)
 
 
 def _has_many_scores(spec: CallSpec) -> bool:
@@ -101,7 +102,7 @@ KNOWN_FAULTS = (
         effect="The launch fails.",
         remedy="The call runs in parts.",
         source=f"{_TORCH}142228",
-        applies=lambda _, spec: max(spec.query_shape[:2]) > size.LARGEST_GRID,
+        applies=lambda _, spec: any(each > size.LARGEST_GRID for each in spec.query_shape[:2]),
         workaround=size.within_grid,
     ),
     KnownFault(
@@ -155,7 +156,7 @@ KNOWN_FAULTS = (
         workaround=gradients.require_query_gradient,
     ),
     KnownFault(
-        kernels=("flash", "flash3", "flash4", "xformers"),
+        kernels=("flash-attn", "flash3", "flash4", "xformers"),
         versions="All",
         calls="An output gradient that is not aligned to 16 bytes",
         effect="FlashAttention 3 crashes the GPU.",
@@ -213,7 +214,9 @@ KNOWN_FAULTS = (
         effect="The queries' gradient is NaN.",
         remedy="Hidden keys are added. Without a mask, the keys of heads in danger are centred.",
         source=f"{_TORCH}196678. {_SEEN}, without a mask too",
-        applies=lambda _, spec: spec.training,
+        applies=lambda _, spec: (
+            spec.training and (spec.keys % 128 == 64 or spec.mask_read or spec.causal)
+        ),
         workaround=cudnn.avoid_half_tile,
     ),
     KnownFault(

@@ -12,9 +12,9 @@ import torch
 from attnsel.adapters.real_modules import import_real
 from attnsel.adapters.transforms.sage_workarounds import on_default_stream
 from attnsel.core.backend import Backend, Kernel, Requirement
+from attnsel.core.call import Call, Result, Run, forward_only
 from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability, package
-from attnsel.core.request import Request, Result, Run
 from attnsel.core.spec import HALF, CallSpec
 
 _PACKAGE = Requirement("sageattention", "sageattention", "sageattn")
@@ -61,14 +61,11 @@ def _usual_kernel(platform: Platform) -> _SageKernel | None:
     return {gpu: each for table in tables for gpu, each in table.items()}.get(capability(platform))
 
 
-def _kernel_of(sageattn: Callable[..., torch.Tensor]) -> Run:
-    def run(request: Request) -> Result:
-        options = {"is_causal": request.is_causal, "sm_scale": request.softmax_scale}
-        # Version 2 changes the current device, and never changes it back.
-        with torch.cuda.device(request.query.get_device()):
-            return Result(sageattn(*request.tensors, tensor_layout="HND", **options))
-
-    return run
+def _run(sageattn: Callable[..., torch.Tensor], spec: CallSpec, call: Call) -> Result:
+    options = {"is_causal": spec.causal, "sm_scale": spec.softmax_scale}
+    # Version 2 changes the current device, and never changes it back.
+    with torch.cuda.device(call.query.get_device()):
+        return Result(sageattn(*call.tensors, tensor_layout="HND", **options))
 
 
 @functools.lru_cache(maxsize=64)
@@ -78,11 +75,15 @@ def _has_unmasked_tail(sageattn: Callable[..., torch.Tensor], device: torch.devi
     query, key, value = torch.randn(3, 1, 1, 76, 64, generator=generator, device="cpu").half()
     expected = (query.float() @ key.float().mT / 8).softmax(-1) @ value.float()
 
+    def bind(spec: CallSpec) -> Run:
+        return functools.partial(_run, sageattn, spec)
+
+    spec = CallSpec(query.shape)
+    run = on_default_stream(bind, spec) if device.type == "cuda" else bind(spec)
+
     def attend(values: torch.Tensor) -> torch.Tensor:
-        request = Request(query.to(device), key.to(device, copy=True), values.to(device))
-        run = _kernel_of(sageattn)
-        result = on_default_stream(run, request) if request.query.is_cuda else run(request)
-        return result.out.float().cpu()
+        call = Call(query.to(device), key.to(device, copy=True), values.to(device))
+        return run(call).out.float().cpu()
 
     share = attend(torch.ones_like(value))
     # A build without code for this GPU launches nothing, and reports no error.
@@ -146,7 +147,7 @@ def _load(named: _SageKernel | None, platform: Platform, spec: CallSpec) -> Kern
     if _has_unmasked_tail(function, spec.device):
         tags.append("sage with an unmasked tail")
     return Kernel(
-        _kernel_of(function),
+        forward_only(functools.partial(_run, function)),
         _PACKAGE.source(platform),
         (64, 128, 256),
         tags=tuple(tags),

@@ -6,9 +6,9 @@ import torch
 
 from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
+from attnsel.core.call import Call, Result, forward_only
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
-from attnsel.core.request import Request, Result
 from attnsel.core.spec import HALF, CallSpec
 
 _PACKAGE = Requirement("sageattn3", "sageattn3", "sageattn3_blackwell")
@@ -26,16 +26,18 @@ _LIMITS = Limits(
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
     sageattn3 = import_real(_PACKAGE.module).sageattn3_blackwell
 
-    def run(request: Request) -> Result:
-        query, key, value = request.tensors
+    def run(spec: CallSpec, call: Call) -> Result:
+        query, key, value = call.tensors
         # It swallows any scale that it is given, and uses that of its head dim.
-        factor = request.softmax_scale * query.shape[3] ** 0.5
+        factor = spec.softmax_scale * query.shape[3] ** 0.5
         query = query if abs(factor - 1) < 1e-6 else query * factor
         with torch.cuda.device(query.get_device()):
-            return Result(sageattn3(query, key, value, is_causal=request.is_causal))
+            return Result(sageattn3(query, key, value, is_causal=spec.causal))
 
     source = _PACKAGE.source(platform)
-    return Kernel(run, source, (64, 128), tags=("sage3",), grouped_kv=False, uneven_causal=False)
+    return Kernel(
+        forward_only(run), source, (64, 128), tags=("sage3",), grouped_kv=False, uneven_causal=False
+    )
 
 
 BACKEND = Backend(

@@ -13,28 +13,28 @@ from attnsel.adapters import cudnn, efficient, known_faults, sdpa_flash, sdpa_ma
 from attnsel.adapters.transforms import split
 from attnsel.compat import ops
 from attnsel.core.backend import Backend, Kernel
+from attnsel.core.call import Call, Options, Passes, Result
 from attnsel.core.errors import UnsupportedError
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
-from attnsel.core.request import Request, Result
 from attnsel.core.spec import TRANSFORM, CallSpec
 
 
-def run_untouched(request: Request) -> Result:
+def run_untouched(call: Call, options: Options) -> Result:
     """torch's public SDPA, on a call in any form."""
     out: torch.Tensor = ops.SDPA(
-        request.query, request.key, request.value, request.attn_mask,
-        request.dropout_p, request.is_causal, scale=request.scale, enable_gqa=request.enable_gqa,
+        *call.tensors, call.mask, options.dropout_p, options.is_causal,
+        scale=options.scale, enable_gqa=options.enable_gqa,
     )  # fmt: skip
     return Result(out)
 
 
-def _run_public(request: Request) -> Result:
-    out = run_untouched(replace(request, enable_gqa=request.grouped)).out
-    return sdpa_math.with_lse(out, request)
+def _bind_public(spec: CallSpec) -> Passes:
+    options = Options(spec.dropout, spec.causal, spec.scale, spec.grouped)
+    return Passes(lambda call: sdpa_math.with_lse(run_untouched(call, options).out, call, spec))
 
 
-_PUBLIC = Kernel(_run_public, "torch", aligned=False, second_derivatives="raises")
+_PUBLIC = Kernel(_bind_public, "torch", aligned=False, second_derivatives="raises")
 
 
 def _as_torch_runs_it(choice: str, platform: Platform, spec: CallSpec) -> Kernel:
@@ -63,10 +63,10 @@ def _first_fused(platform: Platform, spec: CallSpec) -> Kernel | None:
 
 def _load_own_choice(platform: Platform, spec: CallSpec) -> Kernel:
     choice = ops.torch_choice(spec, masked=spec.mask is not None)
-    is_large = spec.scores > split.SCORES_AT_ONCE
+    is_large = spec.scores > split.SCORES_AT_ONCE  # a symbol, which guards only if it is asked
     if choice == "unknown":
         has_fused = platform.accelerator in ("cuda", "xpu", "cpu")
-        return sdpa_math.in_chunks(_PUBLIC) if is_large and not has_fused else _PUBLIC
+        return sdpa_math.in_chunks(_PUBLIC) if not has_fused and is_large else _PUBLIC
     if choice not in ("math", "none") and not known_faults.refusals(choice, platform, spec):
         return replace(_as_torch_runs_it(choice, platform, spec), detail=choice)
     math, on = replace(sdpa_math.kernel(), detail="math"), spec.enabled

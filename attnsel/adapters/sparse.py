@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from attnsel.adapters import int8
-from attnsel.core.backend import Kernel, multiples_of_8
+from attnsel.core.backend import Kernel
+from attnsel.core.call import Call, Passes, Result
 from attnsel.core.limits import Reason
 from attnsel.core.platform import Platform
-from attnsel.core.progress import announce_wait
-from attnsel.core.request import Request, Result
 from attnsel.core.sparse import Sparse
 from attnsel.core.spec import CallSpec
 
-if TYPE_CHECKING:
-    from attnsel.kernels.forward.variants import Variant
+SHORTEST = 8192  # with fewer tokens, sorting them cannot repay its time
+
+
+def why_unsuited(spec: CallSpec) -> str:
+    """The reasons to stay dense that are not among the backend's limits."""
+    if spec.queries != spec.keys:
+        return "they were cross-attention"
+    return f"they had fewer than {SHORTEST} tokens" if spec.keys < SHORTEST else ""
 
 
 def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
@@ -26,27 +31,26 @@ def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
 
 
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
-    announce_wait(spec.device.type)
-    from attnsel.kernels.sparse import call
+    from attnsel.kernels import verify
+    from attnsel.kernels.program import Program
+    from attnsel.kernels.sparse.call import attend, is_precise
 
-    kernel_key = int8.kernel_key(spec, "int8")
+    options, kernel_key = spec.sparse or Sparse(), int8.kernel_key(spec, "int8")
+    variant, source = int8.sound(verify.sparse_variant(kernel_key, is_precise(options)))
 
-    def variant_for(options: Sparse) -> tuple[Variant, str]:
-        variant, failures = call.verified_variant(kernel_key, call.is_precise(options))
-        if variant is None:
-            raise RuntimeError("; ".join(failures))
-        return variant, ", since ".join([variant.name, *failures])
+    def bind(spec: CallSpec) -> Passes:
+        launcher = functools.partial(
+            attend, variant=variant, scale=spec.softmax_scale, options=options
+        )
+        program = Program(launcher, spec.device, *int8.stand_ins(spec))
 
-    def run(request: Request) -> Result:
-        options = request.sparse or Sparse()
-        arguments = (*request.tensors, int8.kept_keys(request), request.softmax_scale, options)
-        out, *measured = call.attend(variant_for(options)[0], *arguments)
-        if request.note_sparsity is not None:
-            request.note_sparsity(*measured)
-        return Result(out)
+        def forward(call: Call) -> Result:
+            out, measured = program(*call.tensors, call.mask)
+            return Result(out, measured=measured)
 
-    source = variant_for(Sparse())[1]
-    return Kernel(run, source, multiples_of_8(256), grouped_kv=False, zeroes_empty_rows=True)
+        return Passes(forward)
+
+    return replace(int8.kernel(bind, source), grouped_kv=False)
 
 
 BACKEND = replace(

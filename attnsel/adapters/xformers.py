@@ -7,11 +7,10 @@ import torch
 from attnsel.adapters import efficient
 from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
+from attnsel.core.call import Call, Result, forward_only
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
-from attnsel.core.request import Request, Result
 from attnsel.core.spec import HALF, CallSpec
-from attnsel.masks import convert
 
 _PACKAGE = Requirement("xformers", "xformers.ops", "memory_efficient_attention")
 
@@ -27,22 +26,21 @@ def _limits(platform: Platform, spec: CallSpec) -> Limits:
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
     ops = import_real(_PACKAGE.module)
 
-    def run(request: Request) -> Result:
-        bias = ops.LowerTriangularMask() if request.is_causal else None
-        if request.mask is not None:
-            bias = convert.aligned_bias(request.mask.tensor, request.query, request.key.shape[2])
+    def run(spec: CallSpec, call: Call) -> Result:
+        bias = ops.LowerTriangularMask() if spec.causal else efficient.whole_bias(call)
         output: torch.Tensor = ops.memory_efficient_attention(
-            *request.sequence_major(),
-            attn_bias=bias,
-            p=request.dropout_p,
-            scale=request.softmax_scale,
+            *call.sequence_major(), attn_bias=bias, p=spec.dropout, scale=spec.softmax_scale
         )
         return Result(output.transpose(1, 2))
 
-    # Its flash operator, the only one on newer GPUs, refuses top-left causal at uneven lengths.
-    source = _PACKAGE.source(platform)
     return Kernel(
-        run, source, efficient.HEAD_DIMS, tags=("xformers",), grouped_kv=False, uneven_causal=False
+        forward_only(run),
+        _PACKAGE.source(platform),
+        efficient.HEAD_DIMS,
+        tags=("xformers",),
+        mask_format=efficient.as_aligned_bias,
+        grouped_kv=False,
+        uneven_causal=False,  # its flash operator, the only one on newer GPUs, refuses that
     )
 
 

@@ -53,14 +53,12 @@ def intercept_everywhere(
     """Intercept for good, in every thread. Dynamo traces `traced` in the place of SDPA."""
     user_function = required("_dynamo.variables.UserFunctionVariable")
     handlers = required("_dynamo.variables.TorchInGraphFunctionVariable._get_handlers")()
-    composite = required("_C.DispatchKey.CompositeImplicitAutograd")
-    run_with_key = required("ops.aten.scaled_dot_product_attention.default._op_dk")
     is_transforming = required("_C._are_functorch_transforms_active")
 
     def kernel(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         is_plain = type(query) in (torch.Tensor, torch.nn.Parameter) and not is_transforming()
         if is_interception_suspended() or not is_plain:
-            return run_with_key(composite, query, *args, **kwargs)
+            return ops.ATEN_SDPA_OVERLOAD.decompose(query, *args, **kwargs)
         return eager(query, *args, **kwargs)
 
     def inlining(function: Any) -> Callable[..., object]:

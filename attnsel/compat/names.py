@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pkgutil
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ missing: list[str] = []
 """The names that were needed and not found, which `doctor` shows."""
 
 
+@functools.cache
 def _find(path: str) -> Any:
     try:
         return pkgutil.resolve_name(f"torch.{path}")
@@ -35,7 +37,7 @@ def private(path: str, fallback: Any = None) -> Any:
     """`torch.<path>`, else `fallback`, else a function that raises when it is called."""
     found = _find(path)
     if found is None and fallback is None:
-        missing.append(f"torch.{path}")
+        missing.extend({f"torch.{path}"} - set(missing))
         return functools.partial(_refuse_name, path)
     return fallback if found is None else found
 
@@ -43,3 +45,11 @@ def private(path: str, fallback: Any = None) -> Any:
 def required(path: str) -> Any:
     """`torch.<path>`, for use now."""
     return _find(path) or _refuse_name(path)
+
+
+without_modes = private("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+
+
+def hint(size: Any) -> int:
+    """The value that a symbolic size has in the call that is being compiled."""
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)

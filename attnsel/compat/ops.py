@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
-from attnsel.compat.names import private, required
+from attnsel.compat.names import hint, private, required, without_modes
 from attnsel.core.spec import CallSpec
 
 SDPA = private("_C._nn.scaled_dot_product_attention", F.scaled_dot_product_attention)
@@ -41,6 +41,18 @@ def kernel(name: str) -> Any:
     return required(_KERNELS[name])
 
 
+def backward_of(name: str) -> Any:
+    """That kernel's backward op. If this torch has none, calling it raises."""
+    forward = _KERNELS[name].removeprefix("ops.aten.").removesuffix("_forward")
+    return private(f"ops.aten.{forward}_backward.default")
+
+
+def no_seed(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The seed and the offset for a backward without dropout, which does not read them."""
+    unread = torch.empty(2, dtype=torch.int64, device=device)
+    return unread, unread
+
+
 def flash_implementation() -> str | None:
     """What has been activated in the place of torch's FlashAttention, such as "FA3"."""
     current = getattr(torch.nn.attention, "current_flash_attention_impl", None)
@@ -57,14 +69,14 @@ _priority = private("_C._get_sdp_priority_order", tuple)
 _cudnn_deterministic = private(
     "_C._get_cudnn_deterministic", lambda: torch.backends.cudnn.deterministic
 )
-is_deterministic = private(
+_is_deterministic = private(
     "_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )
 _choose = private("_fused_sdp_choice", lambda *_, **__: None)
 
 
 def switches() -> tuple[Any, ...]:
-    """The fields of `Switches`."""
+    """The fields of `Switches`, and then whether algorithms must be deterministic."""
     return (
         _flash_on(),
         _efficient_on(),
@@ -72,12 +84,13 @@ def switches() -> tuple[Any, ...]:
         _math_on(),
         _cudnn_deterministic(),
         tuple(_priority()),
+        _is_deterministic(),
     )
 
 
 def _stand_in(spec: CallSpec, shape: tuple[int, ...], channel_stride: int) -> torch.Tensor:
     """A tensor of this shape in the memory of one row."""
-    step = 1 if channel_stride == 1 else 2
+    step, shape = 1 if channel_stride == 1 else 2, tuple(map(hint, shape))
     dtype = getattr(torch, spec.cast_dtypes[0])
     row = torch.empty(step * shape[3], dtype=dtype, device=spec.device)[::step]
     return row.expand(shape).requires_grad_(spec.training)
@@ -87,7 +100,7 @@ def torch_choice(spec: CallSpec, masked: bool) -> TorchChoice:
     """The kernel that torch's SDPA would run. "none" means that it would raise."""
     if spec.reshaped or len(set(spec.cast_dtypes)) > 1:
         return "math"
-    with torch.enable_grad(), contextlib.ExitStack() as stack:
+    with without_modes(), torch.enable_grad(), contextlib.ExitStack() as stack:
         if not _math_on():  # torch warns of its reasons when no kernel fits
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")

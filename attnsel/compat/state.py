@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnsel.compat.intercept import not_intercepting
-from attnsel.compat.names import private, required
+from attnsel.compat.names import private, required, without_modes
 from attnsel.core import spec
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -26,10 +27,10 @@ _without_transforms = private(
 )
 is_jit_tracing = private("_C._get_tracing_state", torch.jit.is_tracing)  # type: ignore[attr-defined]
 dispatch_modes = private("_C._len_torch_dispatch_stack", lambda: 1)
-_without_modes = private("utils._python_dispatch._disable_current_modes", _nothing)
-_is_fake = private("_subclasses.fake_tensor.is_fake", lambda x: type(x) not in _PLAIN)
+is_fake = private("_subclasses.fake_tensor.is_fake", lambda x: type(x) not in _PLAIN)
 _fx_mode = private("fx.experimental.proxy_tensor.get_proxy_mode")
 is_any_autocast_enabled = private("_C._is_any_autocast_enabled", lambda: True)
+mark_static = private("_dynamo.mark_static_address", lambda tensor, guard: None)
 is_inside_compiler = private("_guards.CompileContext.try_get", lambda: None)
 _raw_stream = private(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -71,7 +72,7 @@ def _has_higher_derivatives(tensors: tuple[torch.Tensor, ...]) -> bool:
 
 def _why_opaque(tensors: tuple[torch.Tensor, ...]) -> str:
     subclasses = [x for x in tensors if type(x) not in _PLAIN]
-    if any(map(_is_fake, tensors if is_transforming() else subclasses)):
+    if any(map(is_fake, tensors if is_transforming() else subclasses)):
         return spec.FAKE
     if any(x.is_nested for x in tensors):
         return spec.NESTED
@@ -113,13 +114,16 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+current_gpu = private("_C._cuda_getDevice", torch.cuda.current_device)
+
+
 def current_stream(device: torch.device) -> int:
     return _raw_stream(device.index) if device.type == "cuda" else 0
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
     """Hide ops from a selective checkpoint or a FLOP counter, which would save or count them."""
-    return _without_modes() if dispatch_modes() else _nothing()
+    return without_modes() if dispatch_modes() else _nothing()
 
 
 @contextlib.contextmanager
@@ -202,3 +206,24 @@ def recomputing(device_type: str, autocast: torch.dtype | None) -> Iterator[None
 def process_group(name: str) -> object:
     """Compiled code can pass a group only by its name."""
     return required("distributed.distributed_c10d._resolve_process_group")(name)
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
+
+
+def set_random_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        return torch.set_rng_state(state)
+    torch.get_device_module(device).set_rng_state(state, device)
+
+
+class RefusingToDraw(TorchDispatchMode):
+    """For a probe of someone's code. Putting the random state back would affect other threads."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
+            raise RuntimeError(f"it draws random numbers, in {op}.")
+        return op(*args, **kwargs or {})

@@ -1,1 +1,1 @@
-"""Plain values, pure checks, errors and advice. Only `call` imports torch."""
+"""Plain values, pure checks, errors and advice. Only `call` and `tensors` import torch."""

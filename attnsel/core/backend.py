@@ -15,9 +15,7 @@ from attnsel.core.platform import Platform, package
 from attnsel.core.spec import CallSpec
 
 if TYPE_CHECKING:
-    import torch
-
-    from attnsel.core.request import Run, Varlen
+    from attnsel.core.call import Passes, Transform
 
 
 @dataclass(frozen=True)
@@ -54,9 +52,9 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A function, and what it handles itself. A plan's transforms do the rest."""
+    """A forward, perhaps a backward, and what they handle. A plan's transforms do the rest."""
 
-    run: Run
+    bind: Callable[[CallSpec], Passes]
     source: str
     """Where it comes from, with a package's version."""
     head_dims: Sequence[int] = ()
@@ -65,7 +63,10 @@ class Kernel:
     """What the report adds to `source`."""
     tags: tuple[str, ...] = ()
     """Its names in the table of known faults."""
-    run_varlen: Callable[[Varlen], torch.Tensor] | None = None
+    bind_varlen: Callable[[CallSpec], Passes] | None = None
+    """For [1, H, tokens, D] tensors with `Segments`."""
+    mask_format: Transform | None = None
+    """Converts a mask for both passes."""
     aligned: bool = True
     """Its rows must start on 16-byte boundaries, in tensors that are not broadcast."""
     grouped_kv: bool = True
@@ -82,6 +83,10 @@ class Kernel:
     """The order of its output's dims in memory."""
     calls_sdpa: bool = True
     """It may call torch's public SDPA, which must then not be intercepted again."""
+    in_graph: bool = False
+    """A compiled graph can hold it, also in a CUDA graph."""
+    recorded: bool = False
+    """It replays launches that were recorded for one layout, and is an op for any tracer."""
     second_derivatives: Literal["yes", "raises", "wrong"] = "wrong"
     """What differentiating its backward does."""
 

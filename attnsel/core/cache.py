@@ -1,14 +1,15 @@
-"""A dict that cannot grow without end."""
+"""The cache of plans, and its type: a dict that cannot grow without end."""
 
 from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
-_caches: list[weakref.ref[BoundedCache[Any, Any]]] = []
+_caches: weakref.WeakValueDictionary[int, BoundedCache[Any, Any]] = weakref.WeakValueDictionary()
 
 
 class BoundedCache(OrderedDict[_Key, _Value]):
@@ -17,7 +18,7 @@ class BoundedCache(OrderedDict[_Key, _Value]):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
-        _caches.append(weakref.ref(self))
+        _caches[id(self)] = self
 
     def put(self, key: _Key, value: _Value) -> None:
         self[key] = value
@@ -27,6 +28,9 @@ class BoundedCache(OrderedDict[_Key, _Value]):
 
 def clear_caches() -> None:
     """Forget every plan and ranking, as a new process would have."""
-    for reference in _caches:
-        if (cache := reference()) is not None:
-            cache.clear()
+    for cache in list(_caches.values()):
+        cache.clear()
+
+
+plans: BoundedCache[Hashable, Any] = BoundedCache(4096)
+"""The one cache on a call's way."""

@@ -35,6 +35,11 @@ class UnsupportedError(AttnselError, ValueError):
     def __init__(self, message: str, rejections: Iterable[Rejection] = ()) -> None:
         super().__init__(message)
         self.rejections = list(rejections)
+        self._alternatives: list[str] = []
+
+    def restated(self, rejections: Iterable[Rejection], what: str) -> UnsupportedError:
+        """For a caller that knows more than the planner did, such as the layer's name."""
+        return unsupported(rejections, what, self._alternatives)
 
 
 class NonFiniteError(AttnselError, FloatingPointError):
@@ -55,7 +60,16 @@ def unsupported(
         lines += [f"  - {r.reason}\n    {r.fix}" for r in rejections if r.backend == backend]
     if alternatives:
         lines.append(f"These can run it: {', '.join(alternatives)}.")
-    return UnsupportedError("\n".join(lines), rejections)
+    error = UnsupportedError("\n".join(lines), rejections)
+    error._alternatives = alternatives
+    return error
+
+
+def no_second_derivatives(
+    backend: str, reason: str, fix: str = "Use math, in eager code."
+) -> UnsupportedError:
+    rejection = Rejection(backend, "training", reason, fix)
+    return UnsupportedError(f"attnsel: {rejection}", [rejection])
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

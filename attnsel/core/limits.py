@@ -11,6 +11,9 @@ from attnsel.core.spec import CallSpec, dtype_name
 
 Reason = tuple[str, str, str]  # subject, reason, fix
 
+# On Gaussian inputs a sound 8-bit kernel is within 0.05, and a miscompiled one is nowhere near.
+LOSSY_TOLERANCE = 0.08
+
 _DEVICE_NAMES = {
     "cuda": "an NVIDIA GPU",
     "rocm": "an AMD GPU",

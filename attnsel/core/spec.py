@@ -1,8 +1,12 @@
-"""CallSpec: the one hashable description of an attention call."""
+"""CallSpec: an attention call as the planner sees it, in four dims and without its values."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
+
+from attnsel.core.sparse import Sparse
 
 MaskKind = Literal["none", "padding", "dense"]
 Shape = tuple[int, ...]
@@ -21,6 +25,20 @@ DTENSOR = "a DTensor"
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def dim_order(strides: Shape) -> Shape:
+    """The dims of a [B, H, S, D] tensor, from the outermost in memory."""
+    if 0 in strides:
+        return 0, 1, 2, 3
+    return *sorted(range(3), key=lambda dim: -strides[dim]), 3
+
+
+def dense_strides(shape: Shape, order: Shape = ()) -> Shape:
+    """Without an order of the dims, those of a contiguous tensor."""
+    dims = range(len(shape))
+    inner = ((order or dims)[(order or dims).index(dim) + 1 :] for dim in dims)
+    return tuple(math.prod(shape[dim] for dim in each) for each in inner)
 
 
 class PaddingSpec(NamedTuple):
@@ -72,7 +90,6 @@ class CallSpec(NamedTuple):
     key_dtype: Any = None
     value_dtype: Any = None
     device: Any = None
-    on_one_device: bool = True
     mask: MaskSpec | None = None
     mask_read: bool = False
     """The call came with a mask whose values were read. `mask` is what is left of it."""
@@ -80,16 +97,41 @@ class CallSpec(NamedTuple):
     """The call came in a form that torch runs on its math kernel, such as 3-D tensors."""
     dropout: float = 0.0
     causal: bool = False
-    positive_scale: bool = True
+    scale: float | None = None
     return_lse: bool = False
+    keeps_lse: bool = False
     training: bool = False
     autocast: Any = None
     """The dtype that autocast casts to."""
     deterministic: bool = False
-    switches: tuple[Any, ...] = ()
-    """The fields of `Switches`, or nothing where they cannot matter."""
+    enabled: Switches = Switches()
     opaque: str = ""
     """One of the reasons at the top of this file, or nothing for plain tensors."""
+    in_graph: bool = False
+    """The plan is traced into a compiled graph, and its sizes may be symbols."""
+    sparse: Sparse | None = None
+
+    def remade(self, shapes: Sequence[Shape | None]) -> CallSpec:
+        """With contiguous tensors of these shapes. None leaves that tensor as it is."""
+        fields: dict[str, Any] = {}
+        for name, shape in zip(("query", "key", "value"), shapes, strict=True):
+            if shape is not None:
+                fields |= {f"{name}_shape": shape, f"{name}_strides": dense_strides(shape)}
+        return self._replace(**fields)
+
+    def with_dense_mask(self, **facts: Any) -> CallSpec:
+        """With any mask and `is_causal` merged into one."""
+        mask = (self.mask or MaskSpec("dense"))._replace(kind="dense", **facts)
+        return self._replace(mask=mask, causal=False)
+
+    @property
+    def softmax_scale(self) -> float:
+        return 1 / math.sqrt(max(self.query_shape[3], 1)) if self.scale is None else self.scale
+
+    @property
+    def gives_lse(self) -> bool:
+        """A kernel that has a backward of its own then returns its log-sum-exp."""
+        return self.return_lse or self.keeps_lse
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -124,7 +166,7 @@ class CallSpec(NamedTuple):
 
     @property
     def grouped(self) -> bool:
-        return self.query_shape[1] != self.key_shape[1]
+        return bool(self.query_shape[1] != self.key_shape[1])
 
     @property
     def scores(self) -> int:
@@ -156,7 +198,3 @@ class CallSpec(NamedTuple):
             "bool",
             *self.cast_dtypes,
         )
-
-    @property
-    def enabled(self) -> Switches:
-        return Switches(*self.switches)

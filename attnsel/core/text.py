@@ -1,8 +1,9 @@
-"""Tables as plain ASCII text, which any console and any log can show."""
+"""Names and tables as plain ASCII text, which any console and any log can show."""
 
 from __future__ import annotations
 
 import io
+import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,11 @@ from collections.abc import Iterable, Sequence
 
 def _width() -> int:
     return max(60, shutil.get_terminal_size().columns - 1)  # a full line wraps twice on Windows
+
+
+def family(layer_name: str) -> str:
+    """blocks.*.attn for blocks.7.attn."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", layer_name)
 
 
 def paragraph(text: str, indent: int = 0) -> str:

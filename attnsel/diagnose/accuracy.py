@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 
 from attnsel.adapters.probe import hardware, hardware_of
+from attnsel.core import tensors as measures
+from attnsel.core.call import Call, Options
+from attnsel.core.limits import LOSSY_TOLERANCE
 from attnsel.core.platform import capability
-from attnsel.core.request import Request
 from attnsel.dispatch.caller import NO_LAYER
+from attnsel.dispatch.context import context_of
 from attnsel.dispatch.run import attend
-from attnsel.masks.types import Dense
 from attnsel.planning.autotune import verify
 from attnsel.planning.policy import policy_of
 
@@ -55,14 +57,14 @@ def run_on(
     name: str, tensors: Tensors, mask: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, str]:
     """The output of exactly this backend, whatever ATTNSEL_BACKEND says, and its kernel's name."""
-    request = Request(*tensors, None if mask is None else Dense(mask))
-    result = attend(request, NO_LAYER, policy_of((name,)))
-    return result.out, result.choice.source if result.choice else ""
+    call, options = Call(*tensors, mask), Options()
+    context = context_of(call, options, NO_LAYER, policy_of((name,)))
+    return attend(context, call, options).out, context.plans[0].choice.source
 
 
 def tolerance(name: str, exact: bool) -> float:
     """The relative error on Gaussian inputs above which a kernel is faulty."""
-    return 0.01 if exact else _FOUR_BIT.get(name, 0.08)
+    return 0.01 if exact else _FOUR_BIT.get(name, LOSSY_TOLERANCE)
 
 
 def _sample(
@@ -70,14 +72,16 @@ def _sample(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Evenly spaced heads and query rows of unmasked attention, and the same in float64."""
     heads = slice(None, None, -(-output.shape[1] // _SAMPLED_HEADS))
-    request = Request(*(x[-1:, heads] for x in tensors))  # type: ignore[arg-type]
-    rows = verify.spaced_rows(request, count)
-    return output[-1:, heads][:, :, rows], verify.reference(verify.only_rows(request, rows))
+    call = Call(*(x[-1:, heads] for x in tensors))  # type: ignore[arg-type]
+    rows = verify.spaced_rows(call, count)
+    return output[-1:, heads][:, :, rows], verify.reference(
+        verify.only_rows(call, rows, False), None
+    )
 
 
 def relative_error(output: torch.Tensor, tensors: Tensors) -> float:
     """In the L2 norm, over a sample of the output."""
-    return verify.relative_error(*_sample(output, tensors, _SAMPLED_ROWS))
+    return measures.relative_error(*_sample(output, tensors, _SAMPLED_ROWS))
 
 
 def training_error(output: torch.Tensor, tensors: Tensors) -> float:
@@ -87,7 +91,7 @@ def training_error(output: torch.Tensor, tensors: Tensors) -> float:
     gradient = torch.randn(actual.shape, generator=seeded).to(actual.dtype)
     got = torch.autograd.grad(actual, tensors, gradient.to(actual))
     wanted = torch.autograd.grad(expected, tensors, gradient.to(expected))
-    errors = [verify.relative_error(actual.detach(), expected.detach())]
+    errors = [measures.relative_error(actual.detach(), expected.detach())]
     # Both gradients have the inputs' dtype, and are zero outside the sample.
     for found, reference in zip(got, wanted, strict=True):
         size = torch.linalg.vector_norm(reference, dtype=torch.float32)

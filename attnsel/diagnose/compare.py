@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
 
 import torch
 
@@ -14,40 +13,33 @@ from attnsel.adapters import registry, sparse
 from attnsel.adapters.transforms import split
 from attnsel.compat import state
 from attnsel.core.advice.messages import one_line
+from attnsel.core.call import Call, Options, Run
 from attnsel.core.errors import UnsupportedError, UsageError
 from attnsel.core.names import AUTOMATIC
-from attnsel.core.request import Request, Run
 from attnsel.core.sparse import options_in
+from attnsel.core.tensors import relative_error
 from attnsel.diagnose.comparison import Comparison, LayerResult
 from attnsel.dispatch import run
-from attnsel.dispatch.caller import NO_LAYER
 from attnsel.dispatch.context import Context
 from attnsel.dispatch.nonfinite import is_finite
-from attnsel.dispatch.sparsity import why_unsuited
 from attnsel.integrations.api import observing
 from attnsel.planning.autotune import timing, verify
 from attnsel.planning.check import backends as all_backends
-from attnsel.planning.normalise import normalise
+from attnsel.planning.describe import describe
+from attnsel.planning.normalise import Normal
 from attnsel.planning.policy import BackendChoice, policy_of
 
 _SECONDS_TO_TIME = 0.02
 _ROWS = 64
 
 
-def _runner(backend: str, training: bool) -> Run:
-    context = Context(training=training)
-    return functools.partial(
-        run.run, caller=NO_LAYER, policy=policy_of((backend,)), context=context
-    )
-
-
 def _sampled(
-    attend: Callable[[Request], torch.Tensor], request: Request, gradients: bool
+    attend: Callable[[Call], torch.Tensor], call: Call, gradients: bool
 ) -> list[torch.Tensor]:
     """The sampled rows, and perhaps dq, dk and dv for a seeded gradient on them."""
     with torch.set_grad_enabled(gradients):
-        leaves = [x.detach().requires_grad_(gradients) for x in request.tensors]
-        output = attend(request.with_tensors(*leaves))
+        leaves = [x.detach().requires_grad_(gradients) for x in call.tensors]
+        output = attend(call.with_tensors(*leaves))
     if not gradients:
         return [output]
     seeded = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -60,26 +52,21 @@ class _Observer:
         self._milliseconds: dict[Hashable, float] = {}
         self._unusable: set[tuple[str, str]] = set()
 
-    def _time(self, backend: str, request: Request, training: bool) -> float:
+    def _runner(self, backend: str, options: Options, training: bool) -> Run:
+        policy = policy_of((backend,), sparse=self._comparison._sparse)
+        return lambda call: run.run(Context(policy, training), call, options)
+
+    def _time(self, backend: str, call: Call, options: Options, training: bool) -> float:
         """Once for all the layers that send the same kind of call."""
         layouts = [
             None if x is None else (x.shape, x.stride(), x.dtype)
-            for x in (*request.tensors, request.attn_mask)
+            for x in (*call.tensors, call.mask)
         ]
-        device = request.query.device
-        key = (
-            backend,
-            *layouts,
-            request.dropout_p,
-            request.is_causal,
-            training,
-            device,
-            state.autocast_dtype(device.type),
-        )
+        device = call.query.device
+        key = (backend, *layouts, options, training, device, state.autocast_dtype(device.type))
         if key not in self._milliseconds:
-            run = functools.partial(
-                verify.results, _runner(backend, training), request, self._gradients
-            )
+            runner = self._runner(backend, options, training)
+            run = functools.partial(verify.results, runner, call, self._gradients)
             seconds = timing.seconds_per_call(run, 1, device)
             if repeats := int(_SECONDS_TO_TIME / max(seconds, 1e-4)):
                 seconds = min(timing.seconds_per_call(run, repeats, device) for _ in range(2))
@@ -89,43 +76,49 @@ class _Observer:
     def _error(
         self,
         backend: str,
-        request: Request,
+        call: Call,
+        options: Options,
         training: bool,
         rows: torch.Tensor,
         expected: list[torch.Tensor],
     ) -> float:
-        scores = request.query.shape[:3].numel() * request.key.shape[2]
+        scores = call.query.shape[:3].numel() * call.key.shape[2]
         if backend == "math" and scores > split.SCORES_AT_ONCE:
             raise UnsupportedError("its whole score matrix is too large at this length.")
 
-        if registry.backend_named(backend) is sparse.BACKEND and (reason := why_unsuited(request)):
+        spec = describe(call, options, Context())
+        if backend == "sparse" and (reason := sparse.why_unsuited(spec)):
             raise UnsupportedError(f"some calls stay dense, since {reason}.")
 
-        def attend(request: Request) -> torch.Tensor:
-            output = _runner(backend, training)(replace(request, dropout_p=0.0)).out
+        def attend(call: Call) -> torch.Tensor:
+            output = self._runner(backend, options, training)(call).out
             return output[:, :, rows] * (1.0 if is_finite(output) else math.nan)
 
-        found = _sampled(attend, request, self._gradients)
+        found = _sampled(attend, call, self._gradients)
         if not all(map(is_finite, found)):
             return math.inf
-        return max(map(verify.relative_error, found, (each.double() for each in expected)))
+        return max(map(relative_error, found, (each.double() for each in expected)))
 
-    def _measure(self, name: str, layer: LayerResult, request: Request, training: bool) -> None:
-        if not all(map(is_finite, request.tensors)):
+    def _measure(
+        self, name: str, layer: LayerResult, call: Call, options: Options, training: bool
+    ) -> None:
+        if not all(map(is_finite, call.tensors)):
             layer.bad_inputs = True
             return
-        peak = max(map(abs, torch.stack(request.value.aminmax()).tolist()))
+        peak = max(map(abs, torch.stack(call.value.aminmax()).tolist()))
         layer.largest_value = max(layer.largest_value, peak)
-        rows = verify.spaced_rows(request, _ROWS)
+        rows = verify.spaced_rows(call, _ROWS)
         expected = _sampled(
-            lambda r: verify.reference(verify.only_rows(r, rows)), request, self._gradients
+            lambda x: verify.reference(verify.only_rows(x, rows, options.is_causal), options.scale),
+            call,
+            self._gradients,
         )
         for backend in self._backends:
             if (name, backend) in self._unusable:
                 continue
             try:
-                error = self._error(backend, request, training, rows, expected)
-                time = self._time(backend, request, training)
+                error = self._error(backend, call, options, training, rows, expected)
+                time = self._time(backend, call, options, training)
             except Exception as failure:
                 refused = isinstance(failure, UnsupportedError)
                 reasons = [each.reason for each in getattr(failure, "rejections", ())] or [
@@ -140,8 +133,8 @@ class _Observer:
                 layer.errors[backend] = max(error, layer.errors.get(backend, 0.0))
                 layer.milliseconds[backend] = time + layer.milliseconds.get(backend, 0.0)
 
-    def __call__(self, name: str, request: Request, training: bool) -> None:
-        if request.query.is_meta or state.why_opaque(*request.tensors, request.attn_mask):
+    def __call__(self, name: str, call: Call, options: Options, training: bool) -> None:
+        if call.query.is_meta or state.why_opaque(*call.tensors, call.mask):
             return
         if self._gradients and torch.is_inference_mode_enabled():
             raise UsageError("Under inference_mode there are no gradients. Use torch.no_grad().")
@@ -149,13 +142,13 @@ class _Observer:
             timing.own_autograd() if self._gradients else contextlib.nullcontext(),
             torch.no_grad(),
             state.without_dispatch_modes(),
-            timing.keeping_random_state(request.query.device),
         ):
-            request = normalise(request)[0]
-            request = replace(request, sparse=self._comparison._sparse, note_sparsity=None)
-            if request.query.numel() and request.value.numel():
+            # Without dropout, which would draw from the program's random numbers.
+            normal = Normal(call, Options(0.0, *options[1:4], reshaped=options.reshaped))
+            call, options = normal.call, normal.options
+            if call.query.numel() and call.value.numel():
                 layer = self._comparison.layers.setdefault(name, LayerResult())
-                self._measure(name, layer, request, training or self._gradients)
+                self._measure(name, layer, call, options, training or self._gradients)
 
 
 @contextlib.contextmanager

@@ -9,8 +9,7 @@ from typing import Any
 
 from attnsel.core.errors import UsageError
 from attnsel.core.sparse import Sparse
-from attnsel.core.text import paragraph, table
-from attnsel.dispatch.report import family
+from attnsel.core.text import family, paragraph, table
 
 _LAYERS_SHOWN = 20
 _LARGE_VALUE = 1023  # 64 such values overflow a float16 sum

@@ -1,1 +1,1 @@
-"""One call's way from a Request through its Plan to a Result. Start at run.py."""
+"""Running a call: its checkpoints, its plan, its parts and its count. Start at run.py."""

@@ -2,124 +2,108 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 
 from attnsel.compat import checkpoint, names, selftest
+from attnsel.core.call import Call, Options
 from attnsel.core.errors import Rejection, unsupported
-from attnsel.core.request import Request, Result
 from attnsel.dispatch.caller import Caller
 from attnsel.planning.plan import Plan
 from attnsel.planning.policy import Policy
 
-_LAYER_MODULE = "attnsel.routing.scope"  # where a layer's routed methods are entered
+
+class Forward(NamedTuple):
+    """How one of the user's calls ran."""
+
+    policy: Policy | None
+    is_early: bool
+    has_huge_logits: bool
+    plans: tuple[Plan, ...]
+    """Of its parts, in order. Most calls have one."""
 
 
 class _Log:
     """The calls of one checkpoint's forward, in order."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[tuple[Hashable, Hashable], Plan]] = []
+        self.calls: list[tuple[Hashable, Policy | None, Forward]] = []
+        """Each call's form, any backend that was named in place, and how it ran."""
         self.callers: set[Caller] = set()
         """Kept alive for a compiled recompute, which finds its caller by id, even after a reset."""
         self._backward, self._next = -1, 0
 
-    def take(self, signature: Hashable) -> Plan | None:
-        """The next call like this. Compiled code recomputes only some, in an order of its own."""
+    def take(self, form: Hashable, named: Policy | None) -> Forward | None:
+        """The next call like this. A recompute may skip some, and compiled code reorders them."""
         if self._backward != checkpoint.current_backward():
             self._backward, self._next = checkpoint.current_backward(), 0
-        for step in range(len(self.calls)):
-            index = (self._next + step) % len(self.calls)
-            if self.calls[index][0] == signature:
-                self._next = index + 1
-                return self.calls[index][1]
-        return None
+        order = [*range(self._next, len(self.calls)), *range(self._next)]
+        alike = [index for index in order if self.calls[index][0] == form]
+        if not alike:
+            return None
+        index: int = next((each for each in alike if self.calls[each][1] is named), alike[0])
+        self._next = index + 1
+        return self.calls[index][2]
 
 
 _logs: weakref.WeakKeyDictionary[object, _Log] = weakref.WeakKeyDictionary()
 _is_search_proven = False
 
 
-def _prove_search() -> None:
-    """Not before a checkpoint is met: the proof starts autograd's threads, which a fork minds."""
-    global _is_search_proven
-    if failure := selftest.recompute_failure():
-        names.refuse(
-            f"on torch {torch.__version__}, a checkpoint's recompute cannot be told from its "
-            f"forward ({failure}), so gradients could be wrong.",
-            f"Train without checkpoints or torch.compile. {names.UPGRADE}",
-        )
-    _is_search_proven = True
-
-
 def enclosing_checkpoints() -> list[checkpoint.Checkpoint]:
     """Raises if there are some, and this torch does not let them be followed."""
-    if not _is_search_proven and not checkpoint.is_any_on_stack():
-        return []
-    _prove_search()
-    return [each for each in checkpoint.enclosing(_LAYER_MODULE) if each.kind != "custom op"]
-
-
-def policy_in_force(caller: Caller, policy: Policy | None) -> Policy | None:
-    """`policy`, or in a recompute the one that the layer had in the forward."""
-    found = enclosing_checkpoints() if checkpoint.may_be_in_checkpoint() else []
-    identity = found[-1].identity if found and found[-1].recomputing else None
-    calls = _logs[identity].calls if identity in _logs else []
-    return next((plan.policy for (module, _), plan in calls if module == caller.module), policy)
-
-
-def _random_savepoint(device: torch.device) -> Callable[[], None]:
-    if device.type == "cpu":
-        return functools.partial(torch.set_rng_state, torch.get_rng_state())
-    module = torch.get_device_module(device)
-    return functools.partial(module.set_rng_state, module.get_rng_state(device), device)
+    global _is_search_proven
+    if not _is_search_proven:
+        # Not before one is met: the proof starts autograd's threads, which a fork minds.
+        if not checkpoint.is_any_on_stack():
+            return []
+        if failure := selftest.recompute_failure():
+            names.refuse(
+                f"on torch {torch.__version__}, a checkpoint's recompute cannot be told from its "
+                f"forward ({failure}), so gradients could be wrong.",
+                f"Train without checkpoints or torch.compile. {names.UPGRADE}",
+            )
+        _is_search_proven = True
+    return checkpoint.enclosing()
 
 
 class Checkpoints:
     """The checkpoints around one call."""
 
     def __init__(
-        self, found: list[checkpoint.Checkpoint], caller: Caller, request: Request, opaque: str
+        self,
+        found: list[checkpoint.Checkpoint],
+        caller: Caller,
+        policy: Policy | None,
+        form: Hashable,
     ) -> None:
-        self._found, self._caller = found, caller
-        form = opaque or (request.query.shape, request.key.shape, request.mask is None)
-        # By module, since a `use_backend` inside the checkpoint makes a new caller each time.
-        self._signature = (caller.module, form)
+        self._found, self._caller, self._form = found, caller, form
+        self._named = policy if caller.chooses_in_place else None
+        self.forwards = [each for each in found if each.identity and not each.recomputing]
         self.recomputing = found[-1].recomputing
-        self.reentrant = any(each.kind == "reentrant" and each.training for each in found)
+        self.has_log = found[-1].identity is not None
+        """An autograd.Function with `setup_context` has nothing to keep a log by."""
+        reentrant = [each for each in found if each.kind == "reentrant"]
+        self.reentrant = any(each.training for each in reentrant)
         """The call is part of training, although its tensors may not show it."""
-
-    @property
-    def may_hide_gradients(self) -> bool:
+        self.may_hide_gradients = bool(reentrant) and getattr(caller.module(), "training", False)
         """In a reentrant checkpoint of frozen layers, nothing shows whether gradients are on."""
-        layer = self._caller.module()
-        return any(each.kind == "reentrant" for each in self._found) and bool(
-            layer and layer.training
-        )
 
-    def forward_plan(self) -> Plan | None:
-        """In a recompute, the plan on which the forward ran this call."""
+    def forward(self) -> Forward | None:
+        """In a recompute, how the forward ran this call."""
         identity = self._found[-1].identity
-        if not self.recomputing or identity is None:
+        if identity is None:
             return None
         if not checkpoint.keeps_graph():
             self._caller.awaited.discard(identity)
         log = _logs.get(identity)
-        return None if log is None else log.take(self._signature)
-
-    @property
-    def has_log(self) -> bool:
-        """An autograd.Function with `setup_context` has nothing to keep a log by."""
-        return self._found[-1].identity is not None
+        return None if log is None else log.take(self._form, self._named)
 
     def require_routable(self, policy: Policy, grad_enabled: bool) -> None:
-        # Ring attention's own backward knows its layer.
-        others = [each for each in self._found if not hasattr(each.identity, "stays_routed")]
-        inside = [each for each in others if each.inside_layer]
-        kinds = {each.kind for each in inside if each.training}
+        kinds = {each.kind for each in self._found if each.inside_layer and each.training}
         if "reentrant" in kinds or ("non-reentrant" in kinds and grad_enabled):
             reason = (
                 "attention is called inside a checkpointed function or an autograd.Function, "
@@ -129,22 +113,21 @@ class Checkpoints:
             rejection = Rejection(", ".join(policy.names), "training", reason, fix)
             raise unsupported([rejection], self._caller.name)
 
-    def run(self, plan: Plan, request: Request) -> Result:
-        """Run the plan, and note it for the recomputes to come."""
-        forwards = [each for each in self._found if each.identity and not each.recomputing]
-        undo = [checkpoint.savepoint(each) for each in forwards]
-        if request.dropout_p and plan.policy.falls_through:
-            undo.append(_random_savepoint(request.query.device))
-        try:
-            result = plan.run(request)
-        except Exception:  # a recompute will not repeat a failed launch, nor what it saved or drew
-            for each in undo:
-                each()
-            raise
-        for forward in forwards:
-            log = _logs.setdefault(forward.identity, _Log())
-            log.calls.append((self._signature, plan))
+    def note(self, forward: Forward) -> None:
+        """For the recomputes to come."""
+        for each in self.forwards:
+            log = _logs.get(each.identity) or _logs.setdefault(each.identity, _Log())
+            log.calls.append((self._form, self._named, forward))
             log.callers.add(self._caller)
-            if forward.kind != "compiled" and forward.training:
-                self._caller.awaited.add(forward.identity)
-        return result
+            if each.kind != "compiled" and each.training:
+                self._caller.awaited.add(each.identity)
+
+
+def form_of(call: Call, options: Options, caller: Caller, opaque: str) -> Hashable:
+    """What a call and its recompute share. A `use_backend` makes a new caller for the module."""
+    shapes = opaque or (call.query.shape, call.key.shape, call.mask is None)
+    return (
+        caller.module,
+        shapes,
+        options._replace(keeps_lse=False) if options.keeps_lse else options,
+    )

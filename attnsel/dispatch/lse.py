@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import functools
 from typing import Any
 
 import torch
 
 from attnsel.adapters.sdpa_math import log_sum_exp
-from attnsel.adapters.transforms.gradients import no_second_derivatives
 from attnsel.compat import state
-from attnsel.core.request import Request, Result, Run
-from attnsel.masks.types import Dense
-from attnsel.planning.normalise import cast_like_autocast, normalise
+from attnsel.core.call import Call, Options, Result, Run
+from attnsel.core.errors import no_second_derivatives
+from attnsel.core.spec import CallSpec
+from attnsel.dispatch.context import Context, RunIn
+from attnsel.masks.convert import snapshot
+from attnsel.planning.normalise import Normal, cast_like_autocast
+
+DIFFERENTIATED = "differentiated"
 
 
 class _Gradient(torch.autograd.Function):
@@ -23,9 +27,9 @@ class _Gradient(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, run: Run, options: Request, *tensors: Any) -> torch.Tensor:
+    def forward(ctx: Any, run: Run, scale: float, *tensors: Any) -> torch.Tensor:
         lse, query, key, mask = tensors
-        ctx.run, ctx.options = run, options
+        ctx.run, ctx.scale = run, scale
         ctx.autocast = state.autocast_dtype(query.device.type)
         ctx.save_for_backward(lse, query, key, mask)
         return lse.clone()  # type: ignore[no-any-return]
@@ -38,32 +42,31 @@ class _Gradient(torch.autograd.Function):
         lse, query, key, mask = ctx.saved_tensors
         query, key = query.detach(), key.detach()
         with state.recomputing(query.device.type, ctx.autocast):
-            value, mask = key.detach().requires_grad_(), None if mask is None else Dense(mask)
-            means = ctx.run(replace(ctx.options, query=query, key=key, value=value, mask=mask)).out
+            value = key.detach().requires_grad_()
+            means = ctx.run(Call(query, key, value, mask)).out
         # Merging two rows that see no key sends NaN back.
-        weight = torch.where(lse == -torch.inf, 0.0, gradient)[..., None] * ctx.options.scale
+        weight = torch.where(lse == -torch.inf, 0.0, gradient)[..., None] * ctx.scale
         (key_gradient,) = torch.autograd.grad(means, value, (weight * query).to(means.dtype))
         return None, None, None, (weight * means).to(query.dtype), key_gradient, None
 
 
-def with_gradient(result: Result, request: Request, run: Run) -> Result:
-    """`run` is called in backward, and only if the log-sum-exp was used."""
-    assert result.lse is not None
-    if not (torch.is_grad_enabled() and (request.query.requires_grad or request.key.requires_grad)):
+def with_gradient(options: Options, run: RunIn, context: Context, call: Call) -> Result:
+    """The kernel runs again in backward, and only if the log-sum-exp was used."""
+    normal, policy = Normal(call, options), context.policy
+    query, key, mask = normal.call.query, normal.call.key, normal.call.mask
+    spec = CallSpec(query.shape, causal=options.is_causal, scale=options.scale)
+    if policy is None or context.opaque or (mask is not None and mask.requires_grad):
+        # In ordinary torch ops, which transforms can follow and which give a mask its gradient.
+        out = run(context, call, options._replace(return_lse=False)).out
+        dtype = state.autocast_dtype(query.device.type)
+        cast = (cast_like_autocast(x, dtype) for x in normal.call.tensors)
+        lse = log_sum_exp(normal.call.with_tensors(*cast), spec)
+        return Result(out, lse.reshape(out.shape[:-1]))
+    result = run(context, call, options)
+    if result.lse is None or not Call(query, key, key).needs_gradient:
         return result
-    request, _ = normalise(request)
-    nothing = torch.empty(0)
-    options = Request(nothing, nothing, nothing, None, 0.0, request.is_causal, enable_gqa=True)
-    options.scale = request.softmax_scale
-    tensors = (result.lse.reshape(request.query.shape[:3]), request.query, request.key)
-    lse = _Gradient.apply(run, options, *tensors, request.attn_mask)  # type: ignore[no-untyped-call]
-    return replace(result, lse=lse.view(result.lse.shape))
-
-
-def from_logits(run: Run, request: Request) -> Result:
-    """In ordinary torch ops, which transforms can follow and which give a mask its gradient."""
-    result = run(replace(request, return_lse=False))
-    normal, shape = normalise(request)
-    dtype = state.autocast_dtype(normal.query.device.type)
-    normal = normal.with_tensors(*(cast_like_autocast(x, dtype) for x in normal.tensors))
-    return replace(result, lse=log_sum_exp(normal).reshape(shape[:-1]))
+    plain = Options(0.0, spec.causal, spec.softmax_scale, True, applied=options.applied)
+    again = functools.partial(run, context.aside(policy, True), options=plain)
+    tensors = (result.lse.reshape(query.shape[:3]), query, key, snapshot(mask))
+    lse = _Gradient.apply(again, spec.softmax_scale, *tensors)  # type: ignore[no-untyped-call]
+    return Result(result.out, lse.view(result.lse.shape))

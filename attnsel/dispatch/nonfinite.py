@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
 from attnsel.adapters.transforms.gradients import (
-    Gradients,
+    Upstream,
     gradients_through,
     with_reviewed_gradients,
 )
 from attnsel.compat import state
+from attnsel.core.call import Call, Gradients, Options, Result
 from attnsel.core.errors import NonFiniteError, UsageError
-from attnsel.core.request import Request, Result, Run
 from attnsel.core.respelling import respelled
 from attnsel.core.spec import FAKE, dtype_name
 from attnsel.dispatch.caller import Caller
-from attnsel.dispatch.context import Context
-from attnsel.planning.policy import Policy
+from attnsel.dispatch.context import Context, RunIn
+from attnsel.planning.policy import policy_of
+
+GUARDED = "guarded"
+_FP32 = policy_of(("fp32",))
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -53,17 +57,17 @@ def _described(name: str, tensor: torch.Tensor) -> tuple[str, bool]:
 
 
 def _error(
-    what: str, caller: Caller, request: Request, gradient: torch.Tensor | None
+    what: str, caller: Caller, call: Call, gradient: torch.Tensor | None, can_retry: bool = True
 ) -> NonFiniteError:
     layer = caller.name
     names = ("query", "key", "value", "attn_mask", "gradient")
     found = [
         _described(name, tensor)
-        for name, tensor in zip(names, (*request.tensors, request.attn_mask, gradient), strict=True)
+        for name, tensor in zip(names, (*call.tensors, call.mask, gradient), strict=True)
         if tensor is not None and tensor.is_floating_point() and not tensor.is_nested
     ]
     verdict, fix = "Its inputs were finite:", f'Pass rules={{"{layer}": "fp32"}}.'
-    if gradient is None or not request.dropout_p:
+    if can_retry:
         fix = f'Pass on_nonfinite="retry", or rules={{"{layer}": "fp32"}}.'
     if any(bad for _, bad in found):
         verdict = "Its inputs were already non-finite:"
@@ -72,44 +76,45 @@ def _error(
     return NonFiniteError("\n".join([f"{what} {verdict}", *(x for x, _ in found), fix]), layer)
 
 
-def run_guarded(
-    first: Run,
-    retry: Run,
-    request: Request,
-    caller: Caller,
-    policy: Policy,
-    context: Context,
-) -> Result:
-    """Run the call on `first`, and act on a result or gradients that are not finite."""
-    record, layer, backend = caller.record, caller.name, ""
+def guarded(options: Options, run: RunIn, context: Context, call: Call) -> Result:
+    """Run the call, and act on a result or gradients that are not finite."""
+    assert context.policy is not None
+    caller, raises, backend = context.caller, context.policy.on_nonfinite == "raise", ""
+    record, in_float32 = caller.record, context.aside(_FP32, context.training)
 
-    def forward(request: Request) -> Result:
+    def retry(call: Call) -> Result:
+        return run(in_float32, call.with_tensors(*call.tensors), options._replace(keeps_lse=False))
+
+    def note_retry(is_mended: bool) -> None:
+        record.count(in_float32.plans[-1:])
+        record.retries += 1
+        record.failed_retries += not is_mended
+
+    def forward(call: Call) -> Result:
         nonlocal backend
-        result = first(request)
-        backend = result.choice.backend if result.choice else ""
+        result = run(context, call, options)
+        backend = context.plans[-1].choice.backend
         if context.opaque == FAKE or is_finite(result.out):
             return result
-        if policy.on_nonfinite == "raise":
-            raise _error(f"{layer} gave NaN or infinity on {backend}.", caller, request, None)
+        if raises:
+            record.count(context.plans)
+            raise _error(f"{caller.name} gave NaN or infinity on {backend}.", caller, call, None)
         del result
-        result = retry(request)
-        record.retries += 1
-        record.failed_retries += not is_finite(result.out)
+        result = retry(call)
+        if context.is_counted:
+            note_retry(is_finite(result.out))
         return result
 
-    def is_at_fault(gradient: torch.Tensor, gradients: Gradients) -> bool:
-        """A gradient that arrives non-finite is passed on, for a loss scaler to see."""
-        return not _are_finite(gradients) and is_finite(gradient)
-
-    def backward(request: Request, gradient: torch.Tensor, _: Gradients) -> Gradients:
-        if policy.on_nonfinite == "raise" or request.dropout_p:  # fp32 would drop other weights
-            what = f"{layer} gave NaN or infinity in its backward on {backend}."
-            raise _error(what, caller, request, gradient)
-        gradients = gradients_through(retry, request, gradient)
-        record.retries += 1
-        record.failed_retries += not _are_finite(gradients)
+    def review(saved: Callable[[], Call], upstream: Upstream, gradients: Gradients) -> Gradients:
+        # A gradient that arrives non-finite is passed on, for a loss scaler to see.
+        if _are_finite(gradients) or not _are_finite(upstream):
+            return gradients
+        if raises or options.dropout_p:  # fp32 would drop other weights
+            what = f"{caller.name} gave NaN or infinity in its backward on {backend}."
+            gradient = next(each for each in upstream if each is not None)
+            raise _error(what, caller, saved(), gradient, not options.dropout_p)
+        gradients = gradients_through(retry, saved(), upstream)
+        note_retry(_are_finite(gradients))
         return gradients
 
-    if context.opaque:
-        return forward(request)
-    return with_reviewed_gradients(is_at_fault, backward, forward, request)
+    return forward(call) if context.opaque else with_reviewed_gradients(review, forward, call)

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
+from attnsel.core.cache import BoundedCache
 from attnsel.core.errors import Rejection
-from attnsel.core.request import Choice
-from attnsel.core.text import table
+from attnsel.core.text import family, table
 from attnsel.dispatch.sparsity import Sparsity, described
+from attnsel.planning.plan import Choice, Plan, choice_of
 
 _MOST_CHOICES = 64
 IDLE = "ran without calling scaled_dot_product_attention"
-
-
-choice_of = functools.lru_cache(maxsize=1024)(Choice)
 
 
 class _Calls(dict[Choice, int]):
@@ -25,9 +21,16 @@ class _Calls(dict[Choice, int]):
         """In a long run, the oldest choices lose their reasons and keep their counts."""
         if len(self) >= _MOST_CHOICES:
             for old in list(self)[: _MOST_CHOICES // 2]:
-                count, bare = self.pop(old, 0), choice_of(old.backend, old.source)
+                count, bare = (
+                    self.pop(old, 0),
+                    choice_of(old.backend, old.source, why_dense=old.why_dense),
+                )
                 self[bare] = self.get(bare, 0) + count
         return self.get(choice, 0)
+
+
+def _size(plan: Plan) -> int:
+    return plan.spec.scores if plan.candidate else 0
 
 
 class Record:
@@ -39,10 +42,17 @@ class Record:
         self.not_routed: dict[str, int] = {}
         """Attention that went past attnsel: how, and how often if that is known."""
         # Compiled code can set a flag, but not count.
-        self.left_to_torch_when_compiled = self.idle_when_compiled = False
+        self.left_to_torch_when_compiled = self.idle_when_compiled = self.ran_in_graph = False
         self.retries = self.failed_retries = 0
         self.sparsity = Sparsity()
+        self.failures: BoundedCache[Hashable, tuple[Rejection, ...]] = BoundedCache(256)
+        """The kernels that could not launch, by the call's key. Other layers may still try them."""
         self._warned = set() if warned is None else warned
+
+    def count(self, plans: Sequence[Plan]) -> None:
+        """One call, which the largest of its parts stands for."""
+        plan = plans[0] if len(plans) == 1 else max(plans, key=_size)
+        self.calls[plan.choice] += 1
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -57,11 +67,6 @@ class Record:
 
 def not_routed_message(layer: str, how: str, fix: str) -> str:
     return f"{family(layer)} {how}, so the backend did not apply. {fix}"
-
-
-def family(layer_name: str) -> str:
-    """blocks.*.attn for blocks.7.attn."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", layer_name)
 
 
 def _calls(records: Iterable[Record]) -> dict[str, int]:
@@ -119,10 +124,14 @@ class Report:
         """For each layer, the calls that were not finite and ran again on fp32."""
         sparsities = {name: record.sparsity for name, record in layers.items()}
         self.errors: dict[str, float] = {
-            n: float(s.error) for n, s in sparsities.items() if s.calls
+            n: s.density_and_error()[1] for n, s in sparsities.items() if s.calls
         }
         """For each layer, the largest estimated error of its sparse calls."""
-        self._sparsity = list(described(sparsities))
+        dense: Counter[str] = Counter()
+        for choice, count in (each for r in layers.values() for each in list(r.calls.items())):
+            dense[choice.why_dense] += count
+        self._sparsity = [f"Dense calls, since {why}: {n}" for why, n in dense.items() if why]
+        self._sparsity[:0] = described(sparsities)
         self._failed_retries = sum(record.failed_retries for record in layers.values())
         measured = (c.measured for r in layers.values() for c in list(r.calls) if c.measured)
         self._measured = list(dict.fromkeys(measured))

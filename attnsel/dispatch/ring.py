@@ -6,22 +6,24 @@ that it computes on and half a shard that is arriving.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from attnsel.adapters.transforms.gradients import no_second_derivatives
+from attnsel.adapters.transforms import split
 from attnsel.compat import state
-from attnsel.core.errors import UsageError
-from attnsel.core.request import Request, Result, Run, joined
+from attnsel.core.call import Call, Options, Result, Run, joined
+from attnsel.core.errors import UsageError, no_second_derivatives
+from attnsel.core.spec import CallSpec
+from attnsel.dispatch.context import Context, RunIn
 from attnsel.dispatch.exchange import regroup, start_shift
-from attnsel.masks.classify import padding_as_bools
-from attnsel.masks.types import Dense
+from attnsel.masks.classify import largest_norms, padding_as_bools
+from attnsel.masks.convert import snapshot
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -35,13 +37,12 @@ class _Ring(NamedTuple):
     """Each rank's keys."""
     mask: torch.Tensor | None
     """Over the keys of all ranks."""
-    scale: float | None
 
     def attend(self, owner: int, *tensors: torch.Tensor) -> Tensors:
         """To the keys of one rank: the output, and the log-sum-exp as [B, H, Sq, 1]."""
         query, key, value = tensors
-        mask = None if self.mask is None else Dense(self.mask.split(self.lengths, 3)[owner])
-        result = self.run(Request(query, key, value, mask, scale=self.scale, return_lse=True))
+        mask = None if self.mask is None else self.mask.split(self.lengths, 3)[owner]
+        result = self.run(Call(query, key, value, mask))
         assert result.lse is not None
         return result.out, result.lse[..., None]
 
@@ -83,9 +84,9 @@ class _RingAttention(torch.autograd.Function):
     """It saves its own shard alone. In backward, K and V go round again with their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, ring: _Ring, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.ring, ctx.autocast = ring, state.autocast_dtype(tensors[0].device.type)
-        ctx.stays_routed = True
+    def forward(ctx: Any, ring: _Ring, later: Run, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.ring = ring._replace(run=later, mask=snapshot(ring.mask))
+        ctx.autocast = state.autocast_dtype(tensors[0].device.type)
         out, lse = _forward(ring, *tensors)
         ctx.save_for_backward(*tensors, out, lse)
         return out
@@ -116,20 +117,19 @@ class _RingAttention(torch.autograd.Function):
 
         ring.circulate(key, value, differentiate)
         assert wait is not None
-        return None, query_gradient, *wait()
+        return None, None, query_gradient, *wait()
 
 
-def _gathered(request: Request, group: Any, lengths: list[int]) -> Request:
+def _gathered(call: Call, group: Any, lengths: list[int]) -> Call:
     def whole(tensor: torch.Tensor) -> torch.Tensor:
         padded = F.pad(tensor, (0, 0, 0, max(lengths) - tensor.shape[2]))
         parts = regroup(padded, None, 2, group).chunk(len(lengths), 2)
         return torch.cat([x[:, :, :length] for x, length in zip(parts, lengths, strict=True)], 2)
 
-    return request.with_tensors(request.query, whole(request.key), whole(request.value))
+    return call.with_tensors(call.query, whole(call.key), whole(call.value))
 
 
-def _whole_mask(request: Request, keys: int) -> torch.Tensor | None:
-    mask = request.attn_mask
+def _whole_mask(mask: torch.Tensor | None, keys: int) -> torch.Tensor | None:
     if mask is not None and (mask.dim() > 4 or mask.shape[-1:] not in [(), (1,), (keys,)]):
         raise UsageError(
             f"attn_mask has shape {list(mask.shape)}, and the ring has {keys} keys. "
@@ -138,29 +138,40 @@ def _whole_mask(request: Request, keys: int) -> torch.Tensor | None:
     return None if mask is None else mask[(None,) * (4 - mask.dim())].expand(-1, -1, -1, keys)
 
 
-def around_ring(run: Run, request: Request, has_lse: bool) -> Result:
+def around_ring(options: Options, run: RunIn, context: Context, call: Call) -> Result:
     """On 4-D tensors. A call whose blocks cannot be merged runs on all the keys at once."""
-    group: Any = state.process_group(request.ring)
-    lengths = [request.key.shape[2]] * dist.get_world_size(group)
-    if request.ring_is_uneven:
+    group: Any = state.process_group(options.ring)
+    lengths = [call.key.shape[2]] * dist.get_world_size(group)
+    if options.ring_is_uneven:
         lengths = regroup(
-            torch.tensor(lengths[:1], device=request.key.device), None, 0, group
+            torch.tensor(lengths[:1], device=call.key.device), None, 0, group
         ).tolist()
-    request, mask = replace(request, ring=""), _whole_mask(request, sum(lengths))
+    options = options._replace(ring="", keeps_lse=False)
+    mask, policy = _whole_mask(call.mask, sum(lengths)), context.policy
+
+    def logit_bound() -> torch.Tensor:
+        norms = regroup(largest_norms(call.query, call.key)[None], None, 0, group)
+        return norms.amax(0).prod() * abs(
+            CallSpec(call.query.shape, scale=options.scale).softmax_scale
+        )
+
     # All ranks must decide alike, so only a mask that they share is judged by its values.
     if mask is not None and mask.is_floating_point() and mask.shape[2] == 1:
-        mask = padding_as_bools(mask)
+        mask = padding_as_bools(mask, logit_bound)
     is_bias = mask is not None and mask.dtype != torch.bool
-    heads = request.query.shape[1]
-    if not has_lse or is_bias or request.dropout_p or request.grouped:
-        return run(_gathered(request, group, lengths))
-    parts, bounds = [], [*range(0, heads, max(heads // 2, 1)), heads]
-    for some in itertools.starmap(slice, itertools.pairwise(bounds)):
-        their_mask = mask if mask is None or mask.shape[1] == 1 else mask[:, some]
-        ring = _Ring(run, group, lengths, their_mask, request.scale)
-        tensors = [x[:, some] for x in request.tensors]
-        if request.needs_gradient:
-            parts.append(Result(_RingAttention.apply(ring, *tensors)))  # type: ignore[no-untyped-call]
+    if is_bias or options.dropout_p or not (policy is None or policy.returns_lse):
+        return run(context, _gathered(call, group, lengths), options)
+    options, call = options._replace(return_lse=True), call.with_mask(mask)
+    now, later = (
+        functools.partial(run, each, options=options)
+        for each in (context, context.aside(policy, context.training))
+    )
+    parts, heads = [], call.key.shape[1]
+    for span in itertools.pairwise([*range(0, heads, max(heads // 2, 1)), heads]):
+        some = split.part(call, split.HEADS, *span)
+        ring = _Ring(now, group, lengths, some.mask)
+        if call.needs_gradient:
+            parts.append(Result(_RingAttention.apply(ring, later, *some.tensors)))  # type: ignore[no-untyped-call]
         else:
-            parts.append(Result(_forward(ring, *tensors)[0]))
+            parts.append(Result(_forward(ring, *some.tensors)[0]))
     return joined(parts, 1)

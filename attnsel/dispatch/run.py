@@ -1,206 +1,132 @@
-"""The one way through: Request -> typed mask -> CallSpec -> Plan -> Result -> record."""
+"""The one way through: find the checkpoint, look the plan up, run it, and count the call."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from attnsel.adapters import sdpa
-from attnsel.compat import checkpoint, intercept, state
-from attnsel.core.advice.messages import one_line
+from attnsel.compat import checkpoint, state
+from attnsel.core.cache import plans
+from attnsel.core.call import Call, Options, Result
 from attnsel.core.errors import AttnselError, Rejection, UnsupportedError
-from attnsel.core.request import Request, Result
-from attnsel.dispatch import lse, nonfinite, sparsity
-from attnsel.dispatch.caller import Caller
-from attnsel.dispatch.checkpoint import policy_in_force
-from attnsel.dispatch.context import Context, context_of
-from attnsel.dispatch.ring import around_ring
-from attnsel.masks.classify import with_mask_read
-from attnsel.masks.varlen import within_segments
-from attnsel.masks.window import within_window
-from attnsel.planning import opaque
+from attnsel.dispatch import opaque, parts
+from attnsel.dispatch.context import Context
 from attnsel.planning.candidates import is_out_of_memory
-from attnsel.planning.describe import describe
-from attnsel.planning.normalise import normalise, validate
-from attnsel.planning.plan import Plan, ReadMask, make_plan, plans, replay_plan
-from attnsel.planning.policy import (
-    Policy,
-    policy_of,
-    without_lossy,
-    without_mask_promise,
-    without_progress,
-    without_sparse,
-)
-
-_FP32 = policy_of(("fp32",))
+from attnsel.planning.describe import describe, key_of
+from attnsel.planning.normalise import Normal
+from attnsel.planning.plan import Plan, Planner, failure_of, replayed
 
 
-def attend(
-    request: Request, caller: Caller, policy: Policy | None, grad_enabled: bool = False
-) -> Result:
-    """Run one call. Compiled code, which hides whether gradients are enabled, says so itself."""
-    if request.segments is not None or request.window is not None:
-        return _attend_in_parts(request, caller, policy, grad_enabled)
-    if request.ring:
-        return _attend_around_ring(request, caller, policy, grad_enabled)
-    if request.exact and policy is not None:
-        policy = without_lossy(policy)
-    if policy is not None and policy.sparse is not None:
-        request, policy = _sparse_or_dense(request, caller, policy)
-    context = context_of(request, caller, policy, grad_enabled)
-    if context.recomputing:
-        policy = context.policy
-    elif caller.observer is not None:
-        with intercept.not_intercepting():
-            caller.observer(request, context.training)
-    if request.return_lse:
-        return _run_with_lse(request, caller, policy, context)
-    if policy is None or policy.on_nonfinite is not None:
-        return _run_as_asked(request, caller, policy, context)
-    return run(request, caller, policy, context)
-
-
-def _sparse_or_dense(request: Request, caller: Caller, policy: Policy) -> tuple[Request, Policy]:
-    options, record = policy.sparse, caller.record.sparsity
-    assert options is not None
-    reason, progress = sparsity.why_unsuited(request), options.progress or caller.progress
-    if not reason and options.start:
-        done = progress() if progress else None
-        record.lacks_progress |= done is None
-        reason = sparsity.EARLY if done is not None and done < options.start else ""
-    if reason:
-        record.dense[reason] += 1
-        return request, without_sparse(policy)
-    return replace(request, sparse=options, note_sparsity=record.note), without_progress(policy)
-
-
-def _attend_in_parts(
-    request: Request, caller: Caller, policy: Policy | None, grad_enabled: bool
-) -> Result:
-    validate(request)
-    policy = policy and without_mask_promise(policy)  # the parts' masks are not the model's
-    each = functools.partial(attend, caller=caller, policy=policy, grad_enabled=grad_enabled)
-    if request.segments is not None:
-        return within_segments(each, request)
-    return within_window(each, request, takes_masks=policy is None or policy.starts_with_torch)
-
-
-def _attend_around_ring(
-    request: Request, caller: Caller, policy: Policy | None, grad_enabled: bool
-) -> Result:
-    policy = policy_in_force(caller, policy)
-    each = functools.partial(attend, caller=caller, policy=policy, grad_enabled=grad_enabled)
-    return around_ring(each, request, has_lse=policy is None or policy.returns_lse)
-
-
-def _run_with_lse(
-    request: Request, caller: Caller, policy: Policy | None, context: Context
-) -> Result:
-    first = functools.partial(_run_as_asked, caller=caller, policy=policy, context=context)
-    is_learned = request.mask is not None and request.mask.tensor.requires_grad
-    if policy is None or context.opaque or is_learned:
-        return lse.from_logits(first, request)
-    again = functools.partial(run, caller=caller, policy=policy, context=Context(training=True))
-    return lse.with_gradient(first(request), request, again)
-
-
-def _run_as_asked(
-    request: Request, caller: Caller, policy: Policy | None, context: Context
-) -> Result:
-    """On torch if the layer has no backend, and guarded if `on_nonfinite` is set."""
-    if policy is None:
-        with intercept.not_intercepting():
-            return sdpa.run_untouched(request)
-    first = functools.partial(run, caller=caller, policy=policy, context=context)
-    if policy.on_nonfinite is None:
-        return first(request)
-    alone = Context(context.opaque, context.training)
-    retry = functools.partial(run, caller=caller, policy=_FP32, context=alone)
-    return nonfinite.run_guarded(first, retry, request, caller, policy, context)
-
-
-def run(request: Request, caller: Caller, policy: Policy, context: Context) -> Result:
-    shape = None
-    if context.opaque and (plan := opaque.plan_for(policy, request, caller, context)):
-        return _execute(plan, request, caller, context)
-    query, key = request.query.shape, request.key.shape
-    if (
-        request.mask is not None
-        or context.opaque
-        or not (len(query) == len(key) == 4 and key == request.value.shape)
-        or not (query[0] == key[0] and query[1] == key[1])
-    ):
-        request, shape = normalise(request)
-    request, plan = _planned(request, caller, policy, context)
-    try:
-        result = _execute(plan, request, caller, context)
-    except Exception as failure:
-        result = _fall_through(failure, plan, request, caller, context)
-    return result if shape is None else result.reshaped(shape)
-
-
-def _planned(
-    request: Request,
-    caller: Caller,
-    policy: Policy,
-    context: Context,
-    failures: Sequence[Rejection] = (),
-) -> tuple[Request, Plan]:
-    """The call's plan: its checkpoint's, else the cache's, else a new one."""
-    spec = describe(
-        request, context.training, policy.follows_switches, context.opaque, context.reentrant
-    )
-    key = (context.forward or policy, spec)
-    plan = None if failures else plans.get(key)
-    if plan is None:
-        with state.isolated():
-            validate(request)
-            if context.forward is not None:
-                plan = replay_plan(context.forward, request, spec, caller)
-            else:
-                plan = make_plan(policy, request, spec, caller, failures)
-        if plan.lasting:
-            plans.put(key, plan)
-    if isinstance(plan, ReadMask):
-        return _planned(with_mask_read(request), caller, policy, context, failures)
-    return request, plan
-
-
-def _execute(plan: Plan, request: Request, caller: Caller, context: Context) -> Result:
-    checkpoints = context.checkpoints
-    result = plan.run(request) if checkpoints is None else checkpoints.run(plan, request)
-    result.choice = plan.choice
-    caller.record.calls[plan.choice] += 1
+def attend(context: Context, call: Call, options: Options) -> Result:
+    """Run one of the user's calls. `context_of` has found its checkpoints."""
+    if context.caller.observer is not None:
+        parts.show(context, call, options)
+    result = run(context, call, options)
+    if context.policy is not None:
+        context.caller.record.count(context.plans)
+        if context.checkpoints is not None:
+            context.checkpoints.note(context.as_forward())
     return result
 
 
-def _may_fall_through(failure: Exception, context: Context) -> bool:
-    is_checkpoints_own = type(failure).__module__ == checkpoint.MODULE  # as when it stops early
-    is_the_kernels = not (isinstance(failure, AttnselError) or is_checkpoints_own)
-    return is_the_kernels and not is_out_of_memory(failure) and context.forward is None
+def run(context: Context, call: Call, options: Options) -> Result:
+    """A call, or a part of it, on its plan: the checkpoint's, the cache's, or a new one."""
+    key = _opaque_key(context, call, options) if context.opaque else key_of(call, options, context)
+    failures = context.caller.record.failures.get(key, ()) if context.caller.record.failures else ()
+    forward = context.replay[len(context.plans) :][:1]
+    whole_key = (key, forward, failures) if forward or failures else key
+    plan = plans.get(whole_key)
+    if plan is None:
+        plan = _new_plan(context, call, options, forward, failures)
+        if key is not None and getattr(plan, "lasting", True):
+            plans.put(whole_key, plan)
+    if not isinstance(plan, Plan):
+        return plan(run, context, call)
+    undo = _savepoint(context, call, options) if context.checkpoints is not None else None
+    try:
+        result = plan.run(call)
+    except Exception as failure:
+        if undo is not None:
+            undo()
+        return _fall_through(failure, plan, key, context, call, options)
+    context.plans += (plan,)
+    if result.measured is not None:
+        context.caller.record.sparsity.note(result.measured)
+    return result
+
+
+def _opaque_key(context: Context, call: Call, options: Options) -> Hashable:
+    """None for a call that is left to torch, whose tensors may have no plain sizes."""
+    with state.without_jit_trace():
+        return None if opaque.is_left_to_torch(context, call) else key_of(call, options, context)
+
+
+def _new_plan(
+    context: Context,
+    call: Call,
+    options: Options,
+    forward: Sequence[Plan],
+    failures: Sequence[Rejection],
+) -> Plan | parts.Split:
+    """All that is not worth doing in every call: checking it, describing it, and choosing."""
+    with state.without_jit_trace():
+        if split := parts.split_for(context, call, options):
+            return split
+        if opaque.is_left_to_torch(context, call):
+            return opaque.plan_on_torch(options, context.opaque)
+        with state.without_dispatch_modes():
+            normal = Normal(call, options)
+            spec = describe(normal.call, normal.options, context)
+    with state.isolated():
+        try:
+            planner = Planner(spec, normal.options, context, failures)
+            plan = replayed(forward[0], spec) if forward else None
+            was_read = bool(
+                forward and forward[0].spec.mask_read and spec.mask and spec.mask.readable
+            )
+            if was_read or (plan is None and planner.must_read_mask()):
+                return normal.around(functools.partial(parts.with_mask_read, normal.options))
+            plan = plan or planner.plan(normal.call)
+        except UnsupportedError as refusal:
+            raise context.caller.explained(refusal, call) from None
+    return replace(plan, run=normal.around(plan.run))
+
+
+def _savepoint(context: Context, call: Call, options: Options) -> Callable[[], None] | None:
+    """A recompute will not repeat a failed launch, nor what that saved or drew."""
+    assert context.checkpoints is not None
+    if context.replay or context.policy is None or not context.policy.falls_through:
+        return None
+    forget = checkpoint.savepoint(context.checkpoints.forwards)
+    if not options.dropout_p:
+        return forget
+    device = call.query.device
+    drawn = state.random_state(device)
+
+    def undo() -> None:
+        forget()
+        state.set_random_state(device, drawn)
+
+    return undo
 
 
 def _fall_through(
-    failure: Exception, plan: Plan, request: Request, caller: Caller, context: Context
+    failure: Exception, plan: Plan, key: Hashable, context: Context, call: Call, options: Options
 ) -> Result:
-    """A list, `auto` and `fast` pass over a kernel that cannot launch, for this CallSpec."""
-    failures: list[Rejection] = []
-    failed_plans: list[Plan] = []
-    while _may_fall_through(failure, context):
-        reason = f"it raised {one_line(failure)}"
-        failures.append(Rejection(plan.choice.backend, "trial", reason, "Run `attnsel doctor`."))
-        failed_plans.append(plan)
-        try:
-            request, plan = _planned(request, caller, plan.policy, context, failures)
-            return _execute(plan, request, caller, context)
-        except UnsupportedError as refusal:
-            # If no backend is left, the call itself may be at fault, and none is passed over.
-            for each in failed_plans:
-                plans.pop((each.policy, each.spec), None)
-            if context.opaque:
-                raise refusal from failure
-            break
-        except Exception as next_failure:
-            failure = next_failure
+    """A list, `auto` and `fast` pass over a kernel that cannot launch, in this layer."""
+    is_checkpoints_own = type(failure).__module__ == checkpoint.MODULE  # as when it stops early
+    is_passed_on = is_checkpoints_own or isinstance(failure, AttnselError)
+    if is_passed_on or is_out_of_memory(failure) or context.replay or plan.candidate is None:
+        raise failure
+    failures, rejection = context.caller.record.failures, failure_of(plan.choice.backend, failure)
+    if any(each.backend == rejection.backend for each in failures.get(key, ())):
+        raise failure
+    failures.put(key, (*failures.get(key, ()), rejection))
+    try:
+        return run(context, call, options)
+    except Exception as error:
+        failures.pop(key, None)  # the call itself may be at fault, so no kernel is passed over
+        if context.opaque or not isinstance(error, UnsupportedError):
+            raise
     raise failure

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from attnsel.compat import checkpoint, intercept
+from attnsel.core.call import Call, Options
 from attnsel.core.errors import UsageError, unsupported
-from attnsel.core.request import Request
+from attnsel.core.sparse import options_in
 from attnsel.core.spec import CallSpec
-from attnsel.dispatch.report import Record, Report, family
-from attnsel.integrations import diffusers, targets, transformers
+from attnsel.core.text import family
+from attnsel.dispatch.report import Record, Report
+from attnsel.integrations import context_parallel, diffusers, targets, transformers
 from attnsel.integrations.progress import progress_of
 from attnsel.planning.check import declared_spec, exact_alternatives, rejections_of_all
 from attnsel.planning.policy import (
@@ -33,7 +35,7 @@ from attnsel.planning.weights import float32_weights
 from attnsel.routing import bypass, subclass
 from attnsel.routing.discovery import Layer, find_layers
 from attnsel.routing.intercept import require_interception
-from attnsel.routing.route import Route
+from attnsel.routing.route import Route, Setting
 
 Autocast = torch.dtype | Literal[False] | None
 _WEIGHTS_NAMED = 4
@@ -65,8 +67,8 @@ def _meant_for(model: object, policy: Policy) -> dict[str, nn.Module]:
     return targets.components(model) if policy.automatic else targets.denoisers(model)
 
 
-def _policies(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[Layer, Policy]:
-    """The layers to route. A rule also reaches components that the backend is not meant for."""
+def _layers(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[Layer, Rule | None]:
+    """Those to route. A rule also reaches components that the backend is not meant for."""
     meant = _meant_for(model, policy)
     spellings = {
         layer: (layer.name, layer.name.removeprefix(f"{prefix}."), prefix in meant)
@@ -83,14 +85,12 @@ def _policies(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[La
     for rule in rules:
         if not any(rule.matches(*each[:2]) for each in spellings.values()):
             raise rule.unmatched(layer.name for layer in spellings)
-    policies = {}
+    layers = {}
     for layer, (name, short_name, is_meant) in spellings.items():
         first = next((rule for rule in rules if rule.matches(name, short_name)), None)
         if first is not None or is_meant:
-            policies[layer] = (
-                policy if first is None else with_names(policy, first.names, first.sparse)
-            )
-    return policies
+            layers[layer] = first
+    return layers
 
 
 def _attach(model: object, layers: list[Layer]) -> list[Route]:
@@ -105,7 +105,8 @@ def _attach(model: object, layers: list[Layer]) -> list[Route]:
     routes, routed = [], set(modules)
     for layer, routed_class in zip(layers, classes, strict=True):
         route = subclass.attach(layer.module, layer.name, routed_class)
-        route.has_compiled_parts = layer.has_compiled_parts
+        route.has_compiled_parts, route.wrapper = layer.has_compiled_parts, context_parallel
+        context_parallel.serve(layer.module)
         route.expects_calls = layer.reaches_sdpa and not diffusers.is_softmax_free(layer.module)
         route.is_innermost = len(routed.intersection(layer.module.modules())) == 1
         if layer.module in switches:
@@ -113,6 +114,11 @@ def _attach(model: object, layers: list[Layer]) -> list[Route]:
             route.switch.apply(layer.module)
         routes.append(route)
     return routes
+
+
+def _checkpoints_around() -> list[object]:
+    found = checkpoint.enclosing() if checkpoint.is_any_on_stack() else []
+    return [each.identity for each in found]
 
 
 def _install(
@@ -126,15 +132,21 @@ def _install(
 ) -> Policy:
     declared_spec(None, autocast, mask, training)
     policy = requested_policy(backend, mask, on_nonfinite, bool(training))
-    policies = _policies(model, policy, requested_rules(rules))
+    ruled = _layers(model, policy, requested_rules(rules))
+    policies = {
+        layer: policy if rule is None else with_names(policy, rule.names, rule.sparse)
+        for layer, rule in ruled.items()
+    }
     for each in dict.fromkeys(policies.values()):
         layers = [layer for layer in policies if policies[layer] == each]
         what = type(model).__name__ if each == policy else family(layers[0].name)
         _require_fit(each, layers, what, autocast)
     warned: set[str] = set()
+    in_place = bool(_checkpoints_around())
     for layer, route in zip(policies, _attach(model, list(policies)), strict=True):
-        route.name, route.record = layer.name, Record(warned)
-        route.set_policy(policies[layer])
+        sparse = options_in(backend) if (rule := ruled[layer]) is None else rule.sparse
+        own_progress = sparse.progress if sparse else None
+        route.settle(Setting(layer.name, policies[layer], Record(warned), own_progress, in_place))
         route.progress = progress_of(model) or route.progress
     return policy
 
@@ -196,23 +208,17 @@ def use_backend(
     """`set_backend` for one block, after which the earlier backend and its report return."""
     modules = targets.all_modules(targets.components(model))
     routes = {module: route for module in modules if (route := subclass.route_of(module))}
-    before = {m: (r.name, r.policy, r.record) for m, r in routes.items() if r.policy is not None}
+    before = {m: r.setting for m, r in routes.items() if r.policy is not None}
     policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite)
     bypass.watch_next_pass(_meant_for(model, policy), again=False)
     try:
         yield
     finally:
         # The recompute of a checkpoint around this block will enter the block again.
-        around = (
-            [each.identity for each in checkpoint.enclosing()]
-            if checkpoint.is_any_on_stack()
-            else []
-        )
+        around = _checkpoints_around()
         for module in modules:
             if module in before:
-                route = routes[module]
-                route.name, earlier, route.record = before[module]
-                route.set_policy(earlier)
+                routes[module].settle(before[module])
                 continue
             if added := subclass.route_of(module):
                 added.awaited -= [each for each in around if each is not None]
@@ -222,9 +228,11 @@ def use_backend(
 
 
 @contextlib.contextmanager
-def observing(model: object, observer: Callable[[str, Request, bool], None]) -> Iterator[None]:
+def observing(
+    model: object, observer: Callable[[str, Call, Options, bool], None]
+) -> Iterator[None]:
     """Show `observer` every call. A layer keeps its backend, or else runs on plain SDPA."""
-    layers = list(_policies(model, policy_of(("auto",)), ()))
+    layers = list(_layers(model, policy_of(("auto",)), ()))
     routes = _attach(model, layers)
     outer = [route.observer for route in routes]
     for layer, route in zip(layers, routes, strict=True):
@@ -242,7 +250,7 @@ def _record_of(module: nn.Module) -> Record | None:
     route = subclass.route_of(module)
     if route is None or route.policy is None:
         return bypass.record_of(module)
-    record = route.record
+    record = route.updated_record()
     has_run = record.calls or record.not_routed or record.idle_when_compiled
     return record if has_run or (route.expects_calls and route.is_innermost) else None
 

@@ -7,6 +7,7 @@ Its template is wrapped while any layer that can use it is routed.
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable
@@ -45,6 +46,7 @@ def _attend(
     mask: torch.Tensor | None,
     dropout_p: float,
     scale: float | None,
+    enable_gqa: bool,
     config: Any,
 ) -> torch.Tensor:
     """On [B, S, H, D] tensors that hold this rank's part of the sequence."""
@@ -52,6 +54,9 @@ def _attend(
     if config.ulysses_degree > 1:
         if query.shape[2] % ulysses.size():
             raise UsageError(f"{query.shape[2]} heads do not divide among {ulysses.size()} ranks.")
+        if enable_gqa and key.shape[2] % ulysses.size():  # each rank needs whole groups
+            copies = ulysses.size() // math.gcd(key.shape[2], ulysses.size())
+            key, value = (x.repeat_interleave(copies, 2) for x in (key, value))
         mask = _whole_mask(mask, key.shape[1], ulysses)
         if mask is not None and mask.dim() > 2 and mask.shape[-3] > 1:
             mask = mask.chunk(ulysses.size(), -3)[config._ulysses_local_rank]
@@ -61,10 +66,13 @@ def _attend(
         mask, group = _whole_mask(mask, key.shape[1], ring), ring.get_group().group_name
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     options: dict[str, Any] = {
+        "dropout_p": dropout_p,
+        "scale": scale,
+        "enable_gqa": enable_gqa,
         "ring": group,
         "ring_is_uneven": getattr(config, "ring_anything", False),
     }
-    output = entry.call(None, query, key, value, mask, dropout_p, scale=scale, **options)[0]
+    output = entry.call(None, query, key, value, mask, **options)[0]
     output = output.transpose(1, 2)
     return regroup(output, 1, 2, ulysses.get_group()) if config.ulysses_degree > 1 else output
 
@@ -77,11 +85,11 @@ def _wrapped(template: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
         query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, return_lse = args
         config = kwargs["_parallel_config"].context_parallel_config
         # diffusers refuses these itself, or has only a forward, whose SDPA call is caught.
-        refused = is_causal or enable_gqa or return_lse
+        refused = is_causal or return_lse
         uneven_mask = mask is not None and getattr(config, "ring_anything", False)
         if refused or uneven_mask or getattr(config, "ulysses_anything", False):
             return template(*args, **kwargs)
-        return _attend(query, key, value, mask, dropout_p, scale, config)
+        return _attend(query, key, value, mask, dropout_p, scale, enable_gqa, config)
 
     vars(routed_template)["is_routed"] = True
     return routed_template

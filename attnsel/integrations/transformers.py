@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from attnsel.compat import state
+from attnsel.compat import stack, state
 from attnsel.routing.switch import Switch
 
 _NAME = "attnsel"
@@ -46,13 +45,11 @@ class _LayerConfig:
 
 def _are_weights_wanted() -> bool:
     """Not every model hands `output_attentions` down, so its callers are asked."""
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in stack.frames(sys._getframe(1)):
         if str(frame.f_globals.get("__name__")).startswith("transformers"):
-            scopes: Any = (frame.f_locals, frame.f_locals.get("kwargs"))
+            scopes: Any = (values := stack.locals_of(frame), values.get("kwargs"))
             if any(hasattr(x, "get") and x.get("output_attentions") is True for x in scopes):
                 return True
-        frame = frame.f_back
     return False
 
 
@@ -96,7 +93,7 @@ def _agrees_with_sdpa(layer: nn.Module, eager: Callable[..., Any]) -> bool:
         3 * torch.randn(1, heads, 4, 4, generator=generator, device="cpu", dtype=torch.float32)
         for heads in (groups, 1, 1, 1)
     )
-    with state.isolated(), torch.random.fork_rng([]):
+    with state.isolated(), state.RefusingToDraw():  # type: ignore[no-untyped-call]
         try:
             pairs = [
                 (

@@ -1,7 +1,5 @@
 """What the Hopper kernels share to stream tiles through a ring of buffers in shared memory."""
 
-import copy
-import functools
 from typing import Any
 
 import torch
@@ -44,16 +42,8 @@ def next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.t
     return gl.where(wrapped, 0, stage + 1), phase ^ wrapped.to(gl.int32)
 
 
-@functools.lru_cache(maxsize=256)
-def _checked_descriptor(shape: torch.Size, dtype: torch.dtype, rows: int) -> TensorDescriptor:
-    swizzle = min(128, shape[1] * dtype.itemsize) if len(shape) == 2 else 0
-    layout = gl.NVMMASharedLayout(swizzle, 8 * dtype.itemsize, rank=len(shape))
-    stand_in = torch.empty(shape, dtype=dtype, device="meta")
-    return TensorDescriptor.from_tensor(stand_in, [rows, *shape[1:]], layout)
-
-
 def descriptor(tensor: torch.Tensor, rows: int) -> TensorDescriptor:
     """For loading a contiguous vector or matrix so many rows at a time."""
-    made = copy.copy(_checked_descriptor(tensor.shape, tensor.dtype, rows))
-    made.base = tensor
-    return made
+    swizzle = min(128, tensor.shape[1] * tensor.element_size()) if tensor.dim() == 2 else 0
+    layout = gl.NVMMASharedLayout(swizzle, 8 * tensor.element_size(), rank=tensor.dim())
+    return TensorDescriptor.from_tensor(tensor, [rows, *tensor.shape[1:]], layout)

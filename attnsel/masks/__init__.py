@@ -1,1 +1,1 @@
-"""The types of mask, and telling them from a tensor's values."""
+"""Finding the structure in a mask, and lowering it to calls that a kernel takes."""

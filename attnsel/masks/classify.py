@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Hashable, Iterator
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Callable, Hashable, Iterator
+from typing import Literal, NamedTuple
 
 import torch
 
 from attnsel.compat import state
-from attnsel.core.request import Mask, Request
-from attnsel.masks.types import Dense, Padding, is_key_mask
+from attnsel.core.call import READ, Call, Options
+from attnsel.masks.convert import is_key_mask
+from attnsel.masks.padding import Padding
+
+
+class Dense(NamedTuple):
+    """A mask without a structure that attnsel knows."""
+
+    empty_rows: bool
+
+
+Found = Padding | Dense | Literal["causal"] | None
+"""None is for a mask that hides nothing."""
+Bound = Callable[[], torch.Tensor]
 
 # Models hide a key by adding -10000, which bfloat16 rounds to -9984.
 _HIDING_GAP = 9000.0
+_LEAD = 100.0  # of a kept key over a hidden one, after any logits are added
 # A row of equal values is ordinary attention, until they are so large that they absorb the scores.
 _LARGEST_OFFSET = 2e4
 _ELEMENTS_AT_ONCE = 2**25
@@ -35,26 +47,30 @@ def _kept(mask: torch.Tensor) -> torch.Tensor:
     return (mask == mask.amax(-1, keepdim=True)) & (mask != float("-inf"))
 
 
-def _float_flaws(mask: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
-    """Whether it does more than keep or hide, and whether it holds more than zeros and ones."""
+def _float_flaws(mask: torch.Tensor, kept: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
+    """Whether it does more than keep or hide, and whether it holds more than zeros and ones.
+
+    Last, whether two logits that are `reach` apart could give weight to a key that it hides.
+    """
     top = mask.amax(-1, keepdim=True)
-    levels = (kept | (mask - top <= -_HIDING_GAP)) & (top.abs() <= _LARGEST_OFFSET)
-    plain = [(levels | (top == float("-inf"))).all(), ((mask == 0) | (mask == 1)).all()]
-    return ~torch.stack(plain)
+    gap = torch.where(kept | (mask == -torch.inf), torch.inf, top - mask).amin()
+    levels = (gap >= _HIDING_GAP) & ((top.abs() <= _LARGEST_OFFSET) | (top == -torch.inf)).all()
+    return torch.stack([~levels, ~((mask == 0) | (mask == 1)).all(), gap < reach + _LEAD])
 
 
-def _summary(mask: torch.Tensor) -> torch.Tensor:
+def _summary(mask: torch.Tensor, logit_bound: Bound) -> torch.Tensor:
     """All that `_classify` needs, as one small tensor, so that there is one wait."""
     if is_key_mask(mask):
         return mask
     keys, counts, firsts, flaws = [], [], [], []
+    reach = None if mask.dtype == torch.bool else 2 * logit_bound()
     for chunk in _row_chunks(mask):
         kept = _kept(chunk)
         keys.append(kept.any(2))
         counts.append(kept.sum(3, dtype=torch.int32))
         firsts.append(kept[..., 0].clone())
-        if mask.dtype != torch.bool:
-            flaws.append(_float_flaws(chunk, kept))
+        if reach is not None:
+            flaws.append(_float_flaws(chunk, kept, reach))
     parts = [torch.cat(keys, 1).any(1), torch.cat(counts, 2), torch.cat(firsts, 2)]
     parts += [torch.stack(flaws).any(0)] if flaws else []
     return torch.cat([part.flatten() for part in parts])
@@ -68,9 +84,7 @@ def _hides_the_future(mask: torch.Tensor) -> bool:
     return not torch.stack(leaks).any()
 
 
-def _classify(
-    summary: torch.Tensor, mask: torch.Tensor, queries: int, keys: int
-) -> Mask | Literal["causal"] | None:
+def _classify(summary: torch.Tensor, mask: torch.Tensor, queries: int, keys: int) -> Found:
     batch, heads, rows, columns = mask.shape
     if summary.dtype == torch.bool:
         seen = summary.flatten(1)
@@ -80,15 +94,21 @@ def _classify(
     sizes = [batch * columns, batch * heads * rows, batch * heads * rows]
     seen, counts, firsts, flaws = summary.split([*sizes, len(summary) - sum(sizes)])
     seen, counts = seen.view(batch, columns).bool(), counts.view(batch, heads, rows)
-    is_bias, has_other_values = list(map(int, flaws)) or (False, True)
+    is_bias, has_other_values, is_outweighed = list(map(int, flaws)) or (False, True, False)
     if is_bias and not has_other_values:
         warnings.warn(
             "attnsel: a float mask of zeros and ones is added to the scores, as SDPA adds it, "
             "and hides nothing. To hide keys, pass mask.bool().",
             stacklevel=1,
         )
-    dense = Dense(mask, empty_rows=not counts.all())
-    if is_bias:
+    if is_outweighed and not is_bias:
+        warnings.warn(
+            "attnsel: the logits may be large enough to outweigh this float mask, so it is added "
+            "to them, as SDPA adds it. To hide keys, pass a bool mask or -inf.",
+            stacklevel=1,
+        )
+    dense = Dense(empty_rows=not counts.all())
+    if is_bias or is_outweighed:
         return dense
     if (counts == columns).all():
         return None
@@ -105,10 +125,9 @@ def _classify(
     return dense
 
 
-def classify(mask: torch.Tensor, queries: int, keys: int) -> Mask | Literal["causal"] | None:
-    """None for a mask that hides nothing."""
+def classify(mask: torch.Tensor, queries: int, keys: int, logit_bound: Bound) -> Found:
     with state.without_dispatch_modes():
-        summary = _summary(mask).to("cpu", copy=True)
+        summary = _summary(mask, logit_bound).to("cpu", copy=True)
         if state.is_transforming():  # a transform's tensors die with it
             return _classify(summary, mask, queries, keys)
         # A padding's tensors are safe to use only on the stream that made them.
@@ -123,18 +142,31 @@ def classify(mask: torch.Tensor, queries: int, keys: int) -> Mask | Literal["cau
     return found
 
 
-def padding_as_bools(mask: torch.Tensor) -> torch.Tensor:
+def largest_norms(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    """Of any query and of any key. Their product bounds the logits."""
+    norms = (torch.linalg.vector_norm(x.detach(), dim=-1).amax() for x in (query, key))
+    return torch.stack([each.float() for each in norms])
+
+
+def padding_as_bools(mask: torch.Tensor, logit_bound: Bound) -> torch.Tensor:
     """A float mask with one row, as bools unless it is a bias."""
-    is_bias = mask.requires_grad or isinstance(classify(mask, 1, mask.shape[3]), Dense)
+    is_bias = mask.requires_grad or isinstance(classify(mask, 1, mask.shape[3], logit_bound), Dense)
     return mask if is_bias else _kept(mask)
 
 
-def with_mask_read(request: Request) -> Request:
-    """The same call, with its mask in the narrowest type that means the same."""
-    assert request.mask is not None
-    found = classify(request.mask.tensor, request.query.shape[2], request.key.shape[2])
-    if isinstance(found, str):
-        return replace(request, mask=None, is_causal=True, mask_read=True)
-    if found is not None and request.is_causal:  # removing keys would move the diagonal
-        found = Dense(request.mask.tensor)
-    return replace(request, mask=found, mask_read=True)
+def with_mask_read(call: Call, options: Options) -> tuple[Call, Options]:
+    """The same 4-D call, with its mask in the narrowest form that means the same."""
+    query, key, mask = call.query, call.key, call.mask
+    assert mask is not None
+    scale = max(query.shape[3], 1) ** -0.5 if options.scale is None else abs(options.scale)
+    sizes = (query.shape[2], key.shape[2])
+    found = classify(mask, *sizes, lambda: largest_norms(query, key).prod() * scale)
+    options = options.after(READ)
+    if found is None or isinstance(found, str):
+        is_causal = options.is_causal or found is not None
+        return call.with_mask(None, call.kept), options._replace(is_causal=is_causal)
+    if options.is_causal:  # removing keys would move the diagonal
+        return call, options
+    if isinstance(found, Dense):
+        return call, options._replace(empty_rows=found.empty_rows)
+    return Call(*call.tensors, None, found, call.kept), options

@@ -5,11 +5,22 @@ from __future__ import annotations
 import torch
 
 
+def is_key_mask(mask: torch.Tensor) -> bool:
+    return bool(mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1)
+
+
 def compact(mask: torch.Tensor) -> torch.Tensor:
     """Undo `expand`, so that no work is spent on repeats."""
     if mask.requires_grad or 0 not in mask.stride():
         return mask
     return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]
+
+
+def snapshot(mask: torch.Tensor | None) -> torch.Tensor | None:
+    """A copy for a backward, since the program may reuse its mask before then."""
+    if mask is None or mask.requires_grad:  # autograd guards a learned one
+        return mask
+    return compact(mask).clone().expand(mask.shape)
 
 
 def additive(mask: torch.Tensor, dtype: torch.dtype, hidden: float = float("-inf")) -> torch.Tensor:
@@ -25,18 +36,14 @@ def additive(mask: torch.Tensor, dtype: torch.dtype, hidden: float = float("-inf
 
 
 def aligned_bias(mask: torch.Tensor, query: torch.Tensor, key_length: int) -> torch.Tensor:
-    """An additive [B, H, Sq, Sk] view whose rows start on 16-byte boundaries."""
+    """An additive copy for all the keys, whose rows start on 16-byte boundaries."""
     bias = query.new_empty(*mask.shape[:3], -(-key_length // 8) * 8)[..., :key_length]
-    return bias.copy_(additive(mask, query.dtype)).expand(*query.shape[:3], key_length)
+    return bias.copy_(additive(mask, query.dtype))
 
 
-def with_causal(
-    mask: torch.Tensor | None, rows: range | torch.Tensor, key: torch.Tensor
-) -> torch.Tensor:
+def with_causal(mask: torch.Tensor | None, rows: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     """`mask`, with the keys after each of the query `rows` hidden too."""
     keys = torch.arange(key.shape[2], device=key.device)
-    if isinstance(rows, range):
-        rows = torch.arange(rows.start, rows.stop, device=key.device)
     past = keys <= rows.view(1, 1, -1, 1)
     if mask is None:
         return past

@@ -4,15 +4,34 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from attnsel.compat import state
+from attnsel.core.call import Structure
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Segments
 
 Lengths = list[tuple[int, int]]
 """Each sequence's queries and keys."""
+
+
+@dataclass
+class Segments(Structure):
+    """Where the sequences of a varlen call start. None attends to another."""
+
+    cu_seqlens_q: torch.Tensor
+    cu_seqlens_k: torch.Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    may_end_early: bool = False
+    """Tokens may follow the last offset, as in flash-attn. They belong to no sequence."""
+    form = "segments"
+
+    def lengths(self) -> dict[str, object]:
+        """The offsets and lengths as keywords, which every version of flash-attn spells alike."""
+        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+        return {name: getattr(self, name) for name in names}
 
 
 def require_well_formed(segments: Segments) -> None:
@@ -34,9 +53,11 @@ def require_well_formed(segments: Segments) -> None:
         )
 
 
-def _lengths(side: str, offsets: list[int], total: int, longest: int) -> list[int]:
+def _lengths(
+    side: str, offsets: list[int], total: int, longest: int, may_end_early: bool
+) -> list[int]:
     name, tensor = f"cu_seqlens_{side}", "query" if side == "q" else "key"
-    if offsets[0] != 0 or offsets[-1] != total:
+    if offsets[0] != 0 or offsets[-1] > total or (offsets[-1] < total and not may_end_early):
         raise UsageError(
             f"{name} runs from {offsets[0]} to {offsets[-1]}, and {tensor} has {total} tokens; "
             f"pass 0 and then the running sum of the lengths, which ends at {total}."
@@ -76,8 +97,8 @@ def start_reading(segments: Segments, queries: int, keys: int) -> Callable[[], L
             event.synchronize()
         with state.isolated():
             offsets_q, offsets_k = (x.tolist() for x in copies)
-        lengths_q = _lengths("q", offsets_q, queries, segments.max_seqlen_q)
-        lengths_k = _lengths("k", offsets_k, keys, segments.max_seqlen_k)
+        lengths_q = _lengths("q", offsets_q, queries, segments.max_seqlen_q, segments.may_end_early)
+        lengths_k = _lengths("k", offsets_k, keys, segments.max_seqlen_k, segments.may_end_early)
         return list(zip(lengths_q, lengths_k, strict=True))
 
     return finish

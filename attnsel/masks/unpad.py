@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+import operator
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 
 from attnsel.compat import state
-from attnsel.core.request import Request, Result, Run, Varlen, joined
-from attnsel.masks.types import KeyMask, Padding
+from attnsel.core.call import Bind, Call, Result, Run, joined
+from attnsel.core.spec import CallSpec
+from attnsel.core.tensors import tokens_of
+from attnsel.masks.padding import Padding
+from attnsel.masks.segments import Segments
 
 Strategy = Literal["mask", "unpad", "varlen"]
 """Give the kernel a mask, or the kept keys a sample at a time, or all of them end to end."""
@@ -30,18 +32,13 @@ class _Gather(torch.autograd.Function):
         return gradient.index_select(0, ctx.places).index_fill_(0, ctx.hidden, 0), None, None, None
 
 
-def _padding_of(request: Request) -> Padding:
-    assert isinstance(request.mask, Padding)
-    return request.mask
-
-
-def _tokens(tensor: torch.Tensor) -> torch.Tensor:
-    """[B * S, H, D], which is a view of what most models send."""
-    return tensor.transpose(1, 2).flatten(0, 1)
+def _padding_of(call: Call) -> Padding:
+    assert isinstance(call.structure, Padding)
+    return call.structure
 
 
 def _kept_tokens(tensor: torch.Tensor, padding: Padding) -> torch.Tensor:
-    rows, indices = _tokens(tensor).flatten(1), padding.indices(len(tensor))
+    rows, indices = tokens_of(tensor).flatten(1), padding.indices(len(tensor))
     if state.is_transforming():  # torch.func knows only torch's own op
         rows = rows.index_select(0, indices[0])
     else:
@@ -61,67 +58,88 @@ def _kept_parts(tensor: torch.Tensor, padding: Padding) -> list[torch.Tensor]:
     return [part[None].transpose(1, 2) for part in tokens.split(counts)]
 
 
-def with_key_mask(run: Run, request: Request) -> Result:
-    padding = _padding_of(request)
-    mask = KeyMask(padding.tensor, empty_rows=False) if padding.kind == "padding" else None
-    return run(replace(request, mask=mask))
+def kernel_spec(spec: CallSpec, strategy: Strategy) -> CallSpec:
+    """The call as the kernel gets it, once the strategy has dealt with any padding."""
+    if spec.mask is None or spec.mask.padding is None:
+        return spec
+    keeps_mask = strategy == "mask" and spec.mask.kind == "padding"
+    return spec._replace(mask=spec.mask._replace(padding=None) if keeps_mask else None)
 
 
-def on_kept_keys(run: Run, request: Request) -> Result:
-    padding = _padding_of(request)
-    keys, values = _kept_parts(request.key, padding), _kept_parts(request.value, padding)
-    queries = [request.query]
-    if len(keys) > 1:  # split as [B, S, H, D], so that the gradient needs no other copy
-        queries = [part.transpose(1, 2) for part in request.query.transpose(1, 2).split(1)]
-    samples = (
-        replace(request, query=query, key=key, value=value, mask=None)
-        for query, key, value in zip(queries, keys, values, strict=True)
+def with_key_mask(bind: Bind, spec: CallSpec) -> Run:
+    run, hides_keys = bind(kernel_spec(spec, "mask")), spec.mask_kind == "padding"
+    return lambda call: run(
+        call.with_mask(_padding_of(call).tensor if hides_keys else None, call.kept)
     )
-    return joined([run(sample) for sample in samples], 0)
 
 
-def run_varlen(kernel: Callable[[Varlen], torch.Tensor], request: Request) -> Result:
-    padding = _padding_of(request)
-    batch, _, queries, _ = request.query.shape
-    out = kernel(
-        Varlen(
-            query=_tokens(request.query),
-            key=_kept_tokens(request.key, padding),
-            value=_kept_tokens(request.value, padding),
-            cu_seqlens_q=padding.cu_seqlens((queries,) * batch),
-            cu_seqlens_k=padding.cu_seqlens(padding.counts),
-            max_seqlen_q=queries,
-            max_seqlen_k=max(padding.counts),
-            dropout_p=request.dropout_p,
-            scale=request.softmax_scale,
-        )
-    )
-    return Result(out.view(batch, queries, *out.shape[1:]).transpose(1, 2))
+def on_kept_keys(bind: Bind, spec: CallSpec) -> Run:
+    run = bind(kernel_spec(spec, "unpad"))
+
+    def transformed(call: Call) -> Result:
+        padding, kept = _padding_of(call), call.kept
+        keys, values = _kept_parts(call.key, padding), _kept_parts(call.value, padding)
+        if len(keys) == 1:
+            return run(Call(call.query, keys[0], values[0], kept=kept))
+        # Split as [B, S, H, D], so that the gradient needs no other copy.
+        queries = [part.transpose(1, 2) for part in call.query.transpose(1, 2).split(1)]
+        results = []
+        for index, tensors in enumerate(zip(queries, keys, values, strict=True)):
+            own = kept and kept.map(operator.itemgetter(slice(index, index + 1)))
+            results.append(run(Call(*tensors, kept=own)))
+        return joined(results, 0)
+
+    return transformed
 
 
-def _on_first_key(request: Request) -> Result:
+def end_to_end(bind: Bind, spec: CallSpec) -> Run:
+    """For a varlen kernel."""
+    run = bind(kernel_spec(spec, "varlen"))
+
+    def transformed(call: Call) -> Result:
+        padding, (batch, _, queries, _) = _padding_of(call), call.query.shape
+        offsets = padding.cu_seqlens((queries,) * batch), padding.cu_seqlens(padding.counts)
+        tokens = (tokens_of(call.query), *(_kept_tokens(x, padding) for x in call.tensors[1:]))
+        query, key, value = (x[None].transpose(1, 2) for x in tokens)
+        kept = call.kept and call.kept.map(lambda x: tokens_of(x)[None].transpose(1, 2))
+        segments = Segments(*offsets, queries, max(padding.counts))
+        result = run(Call(query, key, value, None, segments, kept))
+        return result.map(lambda x: tokens_of(x).unflatten(0, (batch, queries)).transpose(1, 2))
+
+    return transformed
+
+
+def _on_first_key(call: Call, spec: CallSpec) -> Result:
     """With one key, the result is that key's value."""
-    groups = request.query.shape[1] // request.key.shape[1]
-    key, out = (x[:, :, :1].repeat_interleave(groups, 1) for x in (request.key, request.value))
-    if request.dropout_p:
-        out = out * F.dropout(torch.ones_like(request.query[..., :1]), request.dropout_p)
-    if not request.return_lse:
+    groups = call.query.shape[1] // call.key.shape[1]
+    key, out = (x[:, :, :1].repeat_interleave(groups, 1) for x in (call.key, call.value))
+    if spec.dropout:
+        out = out * F.dropout(torch.ones_like(call.query[..., :1]), spec.dropout)
+    if not spec.return_lse:
         return Result(out)
-    logits = request.query.detach().float() @ key.detach().float().mT
-    return Result(out, logits[..., 0] * request.softmax_scale)
+    logits = call.query.detach().float() @ key.detach().float().mT
+    return Result(out, logits[..., 0] * spec.softmax_scale)
 
 
-def fill_padded_queries(run: Run, request: Request) -> Result:
+def fill_padded_queries(bind: Bind, spec: CallSpec) -> Run:
     """A padded query sees no key and gives zeros, or, in token refiners, the first key alone."""
-    padding, result = _padding_of(request), run(request)
-    if not padding.hides_rows:
-        return result
-    ordinary, first_only = padding.row_kinds
-    out = torch.where(ordinary, result.out, 0.0)
-    lse = None if result.lse is None else torch.where(ordinary[..., 0], result.lse, -torch.inf)
-    if first_only is not None:
-        first = _on_first_key(request)
-        out = torch.where(first_only, first.out, out)
-        if lse is not None and first.lse is not None:
-            lse = torch.where(first_only[..., 0], first.lse, lse)
-    return Result(out, lse)
+    run = bind(spec)
+
+    def transformed(call: Call) -> Result:
+        if not _padding_of(call).hides_rows:
+            return run(call)
+        ordinary, first_only = _padding_of(call).row_kinds
+        found = run(
+            call.with_tensors(*call.tensors, kept=call.kept and call.kept.only_rows(ordinary))
+        )
+        found.out = torch.where(ordinary, found.out, 0.0)
+        if found.lse is not None:
+            found.lse = torch.where(ordinary[..., 0], found.lse, -torch.inf)
+        if first_only is not None:
+            first = _on_first_key(call, spec)
+            found.out = torch.where(first_only, first.out, found.out)
+            if found.lse is not None and first.lse is not None:
+                found.lse = torch.where(first_only[..., 0], first.lse, found.lse)
+        return found
+
+    return transformed

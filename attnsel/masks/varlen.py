@@ -1,41 +1,37 @@
 """Sequences that lie end to end, as batched calls that every backend can run.
 
-Such a request has [1, H, tokens, D] tensors.
+Such a call has [1, H, tokens, D] tensors.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from attnsel.compat import state
+from attnsel.core.call import SPLIT, Call, Options, Result, Run, RunPart
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Request, Result, Run
 from attnsel.core.spec import FAKE, JIT_TRACER, TRACER
-from attnsel.masks.segments import Lengths, start_reading
-from attnsel.masks.types import Dense
+from attnsel.core.tensors import tokens_of
+from attnsel.masks.segments import Lengths, Segments, start_reading
 
 # Of the queries, and of the keys. With more, waiting for the lengths costs less than the padding.
 _MOST_PADDING = 1.5
-
-
-def _tokens(tensor: torch.Tensor) -> torch.Tensor:
-    """[B * S, H, ...] from [B, H, S, ...]."""
-    return tensor.transpose(1, 2).flatten(0, 1)
 
 
 def _end_to_end(results: Sequence[Result], join: Callable[..., torch.Tensor]) -> Result:
     """`join` takes the results' tokens, and gives those of the whole call."""
 
     def whole(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        return join(*map(_tokens, tensors))[None].transpose(1, 2)
+        return join(*map(tokens_of, tensors))[None].transpose(1, 2)
 
     lses = [each.lse for each in results if each.lse is not None]
-    return Result(whole([each.out for each in results]), whole(lses) if lses else None)
+    return Result(
+        whole([each.out for each in results]), whole(lses) if len(lses) == len(results) else None
+    )
 
 
 class _Side(NamedTuple):
@@ -62,16 +58,19 @@ class _Side(NamedTuple):
         return self.offsets[:-1, None] + torch.arange(self.longest, device=self.offsets.device)
 
     def kept(self) -> torch.Tensor:
-        return (self._places() < self.offsets[1:, None])[:, None, None]
+        """Bool [sequences, longest]."""
+        return self._places() < self.offsets[1:, None]
 
     # The offsets are not checked yet, so every index is clamped.
-    def padded(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        """A sequence is padded with its own last token, so that another's NaN cannot reach it."""
-        rows = [_tokens(x) for x in tensors]
+    def padded(self, tensor: torch.Tensor, kept: torch.Tensor | None) -> torch.Tensor:
+        """With zeros for what is not `kept`, so that no NaN crosses between sequences."""
+        rows = tokens_of(tensor)
         if not self.is_even:
-            index = self._places().minimum(self.offsets[1:, None] - 1).clamp(0, self.tokens - 1)
-            rows = [x.index_select(0, index.flatten()) for x in rows]
-        return [x.unflatten(0, (-1, self.longest)).transpose(1, 2) for x in rows]
+            rows = rows.index_select(0, self._places().clamp(0, self.tokens - 1).flatten())
+        rows = rows.unflatten(0, (-1, self.longest))
+        if kept is not None:
+            rows = torch.where(kept.view(*kept.shape, *[1] * (rows.dim() - 2)), rows, 0.0)
+        return rows.transpose(1, 2)
 
     def unpadded(self, rows: torch.Tensor) -> torch.Tensor:
         if self.is_even:
@@ -82,27 +81,33 @@ class _Side(NamedTuple):
         return rows.index_select(0, index.clamp(0, self.slots - 1))
 
 
-def _as_one_batch(run: Run, request: Request, queries: _Side, keys: _Side) -> Result:
-    batch = request.with_tensors(*queries.padded(request.query), *keys.padded(*request.tensors[1:]))
-    batch.mask = None if keys.is_even else Dense(keys.kept())
+def _as_one_batch(run: Run, call: Call, queries: _Side, keys: _Side) -> Result:
+    rows = None if queries.is_even else queries.kept()
+    columns = None if keys.is_even else keys.kept()
+    mask = None if columns is None else columns[:, None, None]
+    if rows is not None:  # no query sees the keys of a sequence that has none
+        columns = rows[:, :1] if columns is None else rows[:, :1] & columns
+    kept = call.kept and call.kept.map(lambda x: queries.padded(x, rows))
+    query, (key, value) = queries.padded(call.query, rows), call.tensors[1:]
+    batch = Call(query, keys.padded(key, columns), keys.padded(value, columns), mask, kept=kept)
     return _end_to_end([run(batch)], queries.unpadded)
 
 
-def _by_length(run: Run, request: Request, lengths: Lengths) -> Result:
-    """One call for all the sequences of the same lengths."""
+def _by_length(run: Run, call: Call, lengths: Lengths) -> Result:
+    """One call for all the sequences of the same lengths. Tokens after the last get zeros."""
+    rows, columns = zip(*lengths, strict=True)
+    lengths = [*lengths, (call.query.shape[2] - sum(rows), 0)]
     groups: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, length in enumerate(lengths):
         if length[0]:
             groups[length].append(index)
     if not groups:
-        return run(request)
-    rows, columns = zip(*lengths, strict=True)
-    sizes = zip(request.tensors, (rows, columns, columns), strict=True)
-    sequences = [_tokens(x).split(size) for x, size in sizes]
+        return run(Call(*call.tensors))
 
-    def batch(parts: Sequence[torch.Tensor], members: list[int]) -> torch.Tensor:
-        picked = [parts[index] for index in members]
-        return (torch.stack(picked) if len(picked) > 1 else picked[0][None]).transpose(1, 2)
+    def batches(tensor: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
+        parts = tokens_of(tensor).split([*sizes, tensor.shape[2] - sum(sizes)])
+        picked = ([parts[index] for index in members] for members in groups.values())
+        return [(torch.stack(x) if len(x) > 1 else x[0][None]).transpose(1, 2) for x in picked]
 
     def in_order(*outputs: torch.Tensor) -> torch.Tensor:
         parts: dict[int, torch.Tensor] = {}
@@ -110,30 +115,40 @@ def _by_length(run: Run, request: Request, lengths: Lengths) -> Result:
             parts.update(zip(members, output.chunk(len(members)), strict=True))
         return torch.cat([parts[index] for index in sorted(parts)])
 
-    calls = (request.with_tensors(*(batch(x, each) for x in sequences)) for each in groups.values())
-    return _end_to_end([run(call) for call in calls], in_order)
+    key, value = (x[:, :, : sum(columns)] for x in call.tensors[1:])
+    sides = (batches(call.query, rows), batches(key, columns), batches(value, columns))
+    calls = [Call(*tensors) for tensors in zip(*sides, strict=True)]
+    if call.kept is not None and call.kept.lse is not None:
+        kept = (batches(call.kept.out, rows), batches(call.kept.lse, rows))
+        for each, out, lse in zip(calls, *kept, strict=True):
+            each.kept = Result(out, lse)
+    return _end_to_end([run(each) for each in calls], in_order)
 
 
-def within_segments(run: Run, request: Request) -> Result:
+def within_segments(run_part: RunPart, call: Call, options: Options) -> Result:
     """Where little padding is needed, the call is launched before its offsets are read."""
-    segments, request = request.segments, replace(request, segments=None)
-    assert segments is not None
-    if (opaque := state.why_opaque(*request.tensors, None)) in (FAKE, TRACER, JIT_TRACER):
+
+    def run(part: Call) -> Result:
+        return run_part(part, options.after(SPLIT))
+
+    segments = call.structure
+    assert isinstance(segments, Segments)
+    if (opaque := state.why_opaque(*call.tensors, None)) in (FAKE, TRACER, JIT_TRACER):
         raise UsageError(
             f"Varlen attention reads its offsets, which it cannot under {opaque}. "
             "Pad the batch and pass a mask, or use torch.compile."
         )
-    rows, columns = request.query.shape[2], request.key.shape[2]
+    rows, columns = call.query.shape[2], call.key.shape[2]
     queries = _Side(segments.cu_seqlens_q, rows, min(segments.max_seqlen_q, rows))
     keys = _Side(segments.cu_seqlens_k, columns, min(segments.max_seqlen_k, columns))
     read_lengths = start_reading(segments, rows, columns)
     may_pad = (
-        queries.offsets.device == keys.offsets.device == request.query.device
-        and request.window is None  # it is aligned with each sequence's end
-        and (keys.is_even or not request.is_causal)  # few kernels take that beside a mask
+        queries.offsets.device == keys.offsets.device == call.query.device
+        and options.window is None  # it is aligned with each sequence's end
+        and (keys.is_even or not options.is_causal)  # few kernels take that beside a mask
     )
     if not all(each.is_nearly_even and (each.is_even or may_pad) for each in (queries, keys)):
-        return _by_length(run, request, read_lengths())
-    result = _as_one_batch(run, request, queries, keys)
-    read_lengths()
-    return result
+        return _by_length(run, call, read_lengths())
+    result, lengths = _as_one_batch(run, call, queries, keys), read_lengths()
+    has_all_tokens = [*map(sum, zip(*lengths, strict=True))] == [rows, columns]
+    return result if has_all_tokens else _by_length(run, call, lengths)

@@ -15,7 +15,7 @@ from attnsel.core.backend import Backend, Kernel
 from attnsel.core.errors import Rejection
 from attnsel.core.platform import Platform
 from attnsel.core.spec import HIGHER_ORDER, SUBCLASS, CallSpec
-from attnsel.masks.unpad import Strategy
+from attnsel.masks.unpad import Strategy, kernel_spec
 
 # Floating-point operations from which removing a call's padding repays reading its mask.
 LARGE_CALL = {"cpu": 5e7, "gpu": 2e10, "cudnn": 2e12}
@@ -68,14 +68,6 @@ def rejections_of(backend: Backend, platform: Platform, spec: CallSpec) -> list[
     return found
 
 
-def kernel_spec(spec: CallSpec, strategy: Strategy) -> CallSpec:
-    """The call as the kernel gets it, once the strategy has dealt with any padding."""
-    if spec.mask is None or spec.mask.padding is None:
-        return spec
-    keeps_mask = strategy == "mask" and spec.mask.kind == "padding"
-    return spec._replace(mask=spec.mask._replace(padding=None) if keeps_mask else None)
-
-
 def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Candidate]:
     def candidate(strategy: Strategy) -> Candidate:
         return Candidate(backend, backend.load(platform, kernel_spec(spec, strategy)), strategy)
@@ -86,7 +78,7 @@ def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Cand
     found = [candidate("unpad")]
     kernel, (_, heads, queries, _) = found[0].kernel, spec.query_shape
     is_sound = not spec.return_lse and not known_faults.must_be_split(kernel, platform, spec)
-    if kernel.run_varlen is not None and padding.samples > 1 and is_sound:
+    if kernel.bind_varlen is not None and padding.samples > 1 and is_sound:
         found.insert(heads * queries >= _ROWS_THAT_FILL, Candidate(backend, kernel, "varlen"))
     if backend.limits(platform, spec).dense_mask:
         masked = candidate("mask")

@@ -1,79 +1,114 @@
-"""From a Request to its CallSpec."""
+"""A call's key, which every call works out, and its CallSpec, which only a new plan needs."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 
 import torch
 
 from attnsel.compat import ops, state
-from attnsel.core.request import Request
-from attnsel.core.spec import SUBCLASS, TRANSFORM, CallSpec, MaskSpec
-from attnsel.masks.types import Padding
+from attnsel.core.call import READ, Call, Options
+from attnsel.core.spec import SUBCLASS, TRANSFORM, CallSpec, MaskSpec, Switches
+from attnsel.masks.convert import is_key_mask
+from attnsel.masks.padding import Padding
+from attnsel.planning.policy import Policy
 
 
-def _describe_mask(request: Request, opaque: str, reentrant: bool) -> MaskSpec:
-    mask = request.mask
-    assert mask is not None
-    if isinstance(mask, Padding):
-        return mask.spec
-    tensor = mask.tensor
-    batched = opaque == TRANSFORM and state.is_batched(tensor)
-    gradient: bool | None = tensor.requires_grad and (reentrant or torch.is_grad_enabled())
+class Conditions:
+    """What a plan depends on besides the call itself. No policy leaves the call to torch."""
+
+    opaque: str = ""
+    reentrant: bool = False
+    """It trains with gradients off, as compiled code and a reentrant checkpoint's first pass do."""
+    is_early: bool = False
+    """The denoising run has not reached `Sparse.start`."""
+    has_huge_logits: bool = False
+
+    def __init__(self, policy: Policy | None = None, training: bool = False) -> None:
+        self.policy, self.training = policy, training
+
+
+def key_of(call: Call, options: Options, conditions: Conditions) -> Hashable:
+    """All that a plan depends on, from the call as it came. It asks torch for nothing else."""
+    query, key, value, mask = call.query, call.key, call.value, call.mask
+    device = query.device
+    return (
+        options,
+        conditions.policy,
+        conditions.opaque,
+        conditions.training,
+        conditions.reentrant,
+        conditions.is_early,
+        conditions.has_huge_logits,
+        query.shape, query.stride(), query.dtype, device,
+        key.shape, key.stride(), key.dtype, key.device,
+        value.shape, value.stride(), value.dtype, value.device,
+        (query.storage_offset() | key.storage_offset() | value.storage_offset()) & 7,  # type: ignore[operator]
+        None if mask is None else (
+            mask.shape, mask.stride(), mask.dtype, mask.device, mask.requires_grad,
+            torch.is_grad_enabled(), state.is_capturing(device),
+            conditions.opaque == TRANSFORM and state.is_batched(mask),
+        ),
+        call.structure and call.structure.form,
+        state.is_any_autocast_enabled() and state.autocast_dtype(device.type),
+        ops.switches(),
+    )  # fmt: skip
+
+
+def _describe_mask(call: Call, options: Options, conditions: Conditions) -> MaskSpec | None:
+    mask, opaque, reentrant = call.mask, conditions.opaque, conditions.reentrant
+    if mask is None:
+        return call.structure.form if isinstance(call.structure, Padding) else None
+    batched = opaque == TRANSFORM and state.is_batched(mask)
+    gradient: bool | None = mask.requires_grad and (reentrant or torch.is_grad_enabled())
     # Without dropout, a recompute that turns out to need the gradient may use another kernel.
-    is_hidden = batched or (reentrant and request.dropout_p > 0)
-    if is_hidden and not gradient and tensor.is_floating_point():
+    is_hidden = batched or (reentrant and options.dropout_p > 0)
+    if is_hidden and not gradient and mask.is_floating_point():
         gradient = None
     # A trace or a CUDA graph would keep what was read, and be run again with another mask.
     readable = (
-        not (request.mask_read or gradient or batched or tensor.is_meta)
+        not (READ in options.applied or gradient or batched or mask.is_meta)
         and opaque in ("", TRANSFORM, SUBCLASS)
-        and not state.is_capturing(tensor.device)
-        and not (request.return_lse and tensor.is_floating_point())  # its offset would be lost
+        and not state.is_capturing(mask.device)
+        and not (options.return_lse and mask.is_floating_point())  # its offset would be lost
     )
-    kind = "dense" if request.is_causal else mask.kind  # the two are merged into one mask
-    return MaskSpec(kind, tensor.shape, tensor.dtype, mask.empty_rows, gradient, readable)
+    # A mask and `is_causal` are merged into one.
+    is_padding = is_key_mask(mask) and not options.is_causal
+    facts = (mask.shape, mask.dtype, options.empty_rows, gradient, readable)
+    return MaskSpec("padding" if is_padding else "dense", *facts)
 
 
-def describe(
-    request: Request,
-    training: bool,
-    switches: bool = True,
-    opaque: str = "",
-    reentrant: bool = False,
-) -> CallSpec:
-    """Every call passes here, so it asks torch for as little as it can."""
-    if opaque and state.is_jit_tracing():
-        with state.without_jit_trace():
-            return describe(request, training, switches, opaque, reentrant)
-    query, key, value = request.query, request.key, request.value
-    offsets = query.storage_offset() | key.storage_offset() | value.storage_offset()  # type: ignore[operator]
-    device = query.device
+def describe(call: Call, options: Options, conditions: Conditions) -> CallSpec:
+    """Of a call that has been normalised."""
+    query, key, value = call.tensors
+    *switches, deterministic = ops.switches()
     return CallSpec(
-        query.shape,
-        key.shape,
-        value.shape,
-        query.stride(),
-        key.stride(),
-        value.stride(),
-        offsets % 8 > 0,
-        query.dtype,
-        key.dtype,
-        value.dtype,
-        device,
-        key.device == device == value.device,
-        None if request.mask is None else _describe_mask(request, opaque, reentrant),
-        request.mask_read,
-        request.reshaped,
-        request.dropout_p,
-        request.is_causal,
-        request.scale is None or request.scale > 0,
-        request.return_lse,
-        training,
-        state.autocast_dtype(device.type) if state.is_any_autocast_enabled() else None,
-        (switches or training) and ops.is_deterministic(),
-        ops.switches() if switches or training else (),
-        opaque,
+        query_shape=query.shape,
+        key_shape=key.shape,
+        value_shape=value.shape,
+        query_strides=query.stride(),
+        key_strides=key.stride(),
+        value_strides=value.stride(),
+        misaligned_start=any(x.storage_offset() % 8 != 0 for x in call.tensors),
+        query_dtype=query.dtype,
+        key_dtype=key.dtype,
+        value_dtype=value.dtype,
+        device=query.device,
+        mask=_describe_mask(call, options, conditions),
+        mask_read=READ in options.applied,
+        reshaped=options.reshaped,
+        dropout=options.dropout_p,
+        causal=options.is_causal,
+        scale=options.scale,
+        return_lse=options.return_lse,
+        keeps_lse=options.keeps_lse,
+        training=conditions.training,
+        autocast=state.autocast_dtype(query.device.type),
+        deterministic=deterministic,
+        enabled=Switches(*switches),
+        opaque=conditions.opaque,
+        sparse=conditions.policy.sparse if conditions.policy else None,
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -13,21 +13,21 @@ from attnsel.adapters.probe import probe
 from attnsel.adapters.transforms import gradients, layout, semantics
 from attnsel.compat import ops
 from attnsel.core.backend import Kernel
-from attnsel.core.request import Run, Transform
-from attnsel.core.spec import CallSpec
+from attnsel.core.call import Bind, Run, Transform
+from attnsel.core.spec import CallSpec, Shape, dim_order
+from attnsel.core.tensors import are_aligned
 from attnsel.masks import unpad
-from attnsel.planning.candidates import Candidate, kernel_spec
+from attnsel.planning import autograd, kernel_op
+from attnsel.planning.candidates import Candidate
 from attnsel.planning.describe import compute_dtype, result_dtype
 
 _TORCH_LAYOUTS = {"math": "contiguous", "efficient": "sequence-major"}
 
 
-def _dim_order(name: str, spec: CallSpec) -> tuple[int, ...] | None:
-    """The dims of an output in this layout, from the outermost in memory."""
-    strides = spec.query_strides
-    if name == "query" and 0 not in strides:
-        return *sorted(range(3), key=lambda dim: -strides[dim]), 3
-    return {"sequence-major": (0, 2, 1, 3), "unknown": None}.get(name, (0, 1, 2, 3))
+def _order_of(layout: str, spec: CallSpec) -> Shape | None:
+    if layout == "query":
+        return dim_order(spec.query_strides)
+    return {"sequence-major": (0, 2, 1, 3), "contiguous": (0, 1, 2, 3)}.get(layout)
 
 
 def _for_tensors(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
@@ -37,11 +37,11 @@ def _for_tensors(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
         yield partial(layout.cast, compute, result)
     if 0 in spec.query_shape[:3] or 0 in spec.value_shape:
         yield semantics.nothing_to_attend
-    if not spec.positive_scale:
+    if spec.scale is not None and not spec.scale > 0:
         yield semantics.make_scale_positive
     if spec.grouped and not kernel.grouped_kv:
         yield layout.repeat_kv_heads
-    is_aligned = not spec.misaligned_start and all(map(layout.are_aligned, spec.strides))
+    is_aligned = not spec.misaligned_start and all(map(are_aligned, spec.strides))
     if kernel.head_dims:
         head_dim = kernel.head_dims[bisect.bisect_left(kernel.head_dims, spec.head_dim)]
         if any(shape[3] != head_dim for shape in spec.shapes):
@@ -51,10 +51,16 @@ def _for_tensors(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
         yield layout.align
 
 
+def _bind_math(spec: CallSpec) -> Run:
+    """A varlen kernel gets its padding itself, so this may be given any type of mask."""
+    is_read = spec.mask is not None and spec.mask.padding is not None
+    return unpad.with_key_mask(sdpa_math.bind, spec) if is_read else sdpa_math.bind(spec)
+
+
 def _for_derivatives(candidate: Candidate, torch_uses_math: bool) -> Iterator[Transform]:
     backend, support = candidate.backend, candidate.kernel.second_derivatives
     if support != "yes" and torch_uses_math and not backend.fingerprint:
-        yield partial(gradients.second_derivatives_from, sdpa_math.kernel().run, backend.name)
+        yield partial(gradients.second_derivatives_from, _bind_math, backend.name)
     elif support == "wrong":
         yield partial(gradients.refuse_second_derivatives, backend.name)
 
@@ -69,7 +75,7 @@ def _for_masks(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
 
 
 def _inside(candidate: Candidate, spec: CallSpec, torch_uses_math: bool) -> Iterator[Transform]:
-    kernel, inner = candidate.kernel, kernel_spec(spec, candidate.strategy)
+    kernel, inner = candidate.kernel, unpad.kernel_spec(spec, candidate.strategy)
     yield from _for_tensors(kernel, spec)
     if spec.mask is not None and spec.mask.padding is not None:
         yield unpad.fill_padded_queries
@@ -81,6 +87,8 @@ def _inside(candidate: Candidate, spec: CallSpec, torch_uses_math: bool) -> Iter
         yield from _for_derivatives(candidate, torch_uses_math)
     yield from _for_masks(kernel, inner)
     yield from known_faults.workarounds(kernel, probe([candidate.backend], spec.device), inner)
+    if candidate.strategy == "varlen":
+        yield unpad.end_to_end
 
 
 def transforms_for(candidate: Candidate, spec: CallSpec) -> tuple[Transform, ...]:
@@ -88,17 +96,33 @@ def transforms_for(candidate: Candidate, spec: CallSpec) -> tuple[Transform, ...
     kernel = candidate.kernel
     torch_choice = ops.torch_choice(spec, masked=spec.mask is not None or spec.mask_read)
     found = list(dict.fromkeys(_inside(candidate, spec, torch_choice == "math")))
-    order = _dim_order(_TORCH_LAYOUTS.get(torch_choice, "query"), spec)
-    if order and not spec.opaque and (found or order != _dim_order(kernel.layout, spec)):
+    order = _order_of(_TORCH_LAYOUTS.get(torch_choice, "query"), spec)
+    if order and not spec.opaque and (found or order != _order_of(kernel.layout, spec)):
         found.insert(0, partial(layout.order_output, order))
     return (*[layout.without_interception] * kernel.calls_sdpa, *found)
 
 
-def composed(candidate: Candidate, transforms: Sequence[Transform]) -> Run:
-    """The kernel inside its transforms."""
-    run, varlen = candidate.kernel.run, candidate.kernel.run_varlen
-    if candidate.strategy == "varlen" and varlen is not None:
-        run = partial(unpad.run_varlen, varlen)
-    for transform in reversed(transforms):
-        run = partial(transform, run)
-    return run
+def _bind_kernel(candidate: Candidate, spec: CallSpec) -> Run:
+    kernel = candidate.kernel
+    if kernel.recorded and (spec.in_graph or (spec.opaque and candidate.backend.traceable)):
+        return kernel_op.bind(candidate.backend, spec)
+    varlen = kernel.bind_varlen if candidate.strategy == "varlen" else None
+    passes = (varlen or kernel.bind)(spec)
+    # torch's own autograd serves its tracers and transforms, and a learned mask.
+    is_torchs = not kernel.recorded and (spec.opaque or spec.mask_gradient)
+    if passes.backward is None or not spec.training or is_torchs:
+        return passes.forward
+    return partial(autograd.with_backward, passes)
+
+
+def bind(candidate: Candidate, spec: CallSpec) -> Run:
+    """The kernel inside its transforms, with every option bound."""
+    plain, mask_format = partial(_bind_kernel, candidate), candidate.kernel.mask_format
+
+    def innermost(spec: CallSpec) -> Run:
+        return mask_format(plain, spec) if mask_format and spec.mask else plain(spec)
+
+    rest: Bind = innermost
+    for transform in reversed(transforms_for(candidate, spec)):
+        rest = partial(transform, rest)
+    return rest(spec)

@@ -2,170 +2,199 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from attnsel.adapters import registry, sdpa_math, sparse
 from attnsel.adapters.probe import hardware_of
-from attnsel.core.cache import BoundedCache
+from attnsel.core.advice.messages import one_line
+from attnsel.core.call import SPLIT, Call, Options, Run
 from attnsel.core.errors import Rejection, UnsupportedError, unsupported
 from attnsel.core.names import AUTOMATIC
-from attnsel.core.request import Choice, Request, Run, Transform
-from attnsel.core.respelling import respelled
 from attnsel.core.spec import CallSpec, dtype_name
-from attnsel.dispatch.caller import Caller
-from attnsel.dispatch.report import choice_of
 from attnsel.planning import pipeline
 from attnsel.planning.autotune import ranking
-from attnsel.planning.candidates import Candidate, alternatives, candidates_of, is_large
+from attnsel.planning.candidates import (
+    Candidate,
+    alternatives,
+    candidates_of,
+    is_large,
+    is_out_of_memory,
+)
+from attnsel.planning.describe import Conditions
 from attnsel.planning.policy import Policy, fixed_order
-from attnsel.planning.weights import float32_weights
+
+_PROMISES = {False: ("none",), "padding": ("none", "padding")}
+_HUGE_LOGITS = (
+    "training",
+    "the logits or the mask are so large that a fused backward would be wrong.",
+    "Nothing is needed: such calls run on math, in float32.",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A plan as the report shows it. Plans for different lengths share one."""
+
+    backend: str
+    source: str
+    skipped: tuple[Rejection, ...] = ()
+    measured: str = ""
+    """The timings behind an automatic choice."""
+    why_dense: str = ""
+    """Under `Sparse`."""
+
+
+choice_of = functools.lru_cache(maxsize=1024)(Choice)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Plan:
-    """The decision for one CallSpec. Nothing else is cached, reported or replayed."""
+    """The decision for one kind of call. Nothing else is cached, reported or replayed."""
 
-    policy: Policy
-    spec: CallSpec
-    candidate: Candidate | None
-    """The backend, its kernel and its padding strategy. None for a call that is left to torch."""
-    transforms: tuple[Transform, ...]
     run: Run
-    """The kernel inside its transforms."""
+    """The whole call: its transforms, its options, the kernel and the kernel's backward."""
     choice: Choice
+    spec: CallSpec
+    candidate: Candidate | None = None
+    """The backend, its kernel and its padding strategy. None for a call that is left to torch."""
     lasting: bool = True
     """False if a passing state had a say, so that the next such call is planned anew."""
-
-
-class ReadMask:
-    """Stands in the cache for a call whose plan depends on its mask's values."""
-
-    lasting = True
-
-
-READ_MASK = ReadMask()
-plans: BoundedCache[tuple[Policy | Plan, CallSpec], Plan | ReadMask] = BoundedCache(4096)
-_PROMISES = {False: ("none",), "padding": ("none", "padding")}
 
 
 def _may_autotune(policy: Policy, spec: CallSpec) -> bool:
     on = spec.enabled
     repeatable = spec.deterministic or on.cudnn_deterministic
-    has_values = (
-        not spec.opaque and spec.device.type != "meta" and spec.scores * min(spec.value_shape) > 0
-    )
-    return (
-        policy.measure and has_values and not repeatable and (on.flash or on.efficient or on.cudnn)
-    )
+    has_values = not spec.opaque and spec.device.type != "meta"
+    has_work = 0 not in spec.query_shape[:3] and 0 not in spec.value_shape
+    may_fuse = on.flash or on.efficient or on.cudnn
+    return policy.measure and has_values and has_work and not repeatable and may_fuse
 
 
-def _options(policy: Policy, request: Request | None, spec: CallSpec) -> Iterator[ranking.Ranking]:
-    """What each name offers, in order. Without a request, nothing is measured."""
-    for name in policy.names:
-        if name in AUTOMATIC and _may_autotune(policy, spec):
-            if request is not None:
-                yield ranking.rank(request, spec, name)
-            name = "sdpa"  # a backend that has not passed its checks is not fallen back on
-        for backend in fixed_order(name, hardware_of(spec.device), spec):
-            yield ranking.Ranking(*candidates_of(backend, spec))
+class Planner:
+    """For one normalised call. `failures` are of the kernels that could not launch it."""
 
+    def __init__(
+        self,
+        spec: CallSpec,
+        options: Options,
+        conditions: Conditions,
+        failures: Sequence[Rejection] = (),
+    ) -> None:
+        policy = conditions.policy
+        assert policy is not None
+        names, self._why_dense = policy.names, ""
+        if options.exact:
+            names = tuple("auto" if name in AUTOMATIC else name for name in names)
+            names = tuple(n for n in names if n == "auto" or registry.backend_named(n).exact)
+        if policy.sparse is not None and "sparse" in names:
+            early = "the run had not reached `start`" * conditions.is_early
+            self._why_dense = sparse.why_unsuited(spec) or early
+            names = tuple(name for name in names if name != "sparse" or not self._why_dense)
+        promise = None if SPLIT in options.applied else policy.mask
+        self._policy = replace(policy, names=names or ("auto",), mask=promise)
+        self._failures, self._failed = failures, {each.backend for each in failures}
+        self._has_huge_logits = conditions.has_huge_logits
+        self._spec = self._with_settled_mask_gradient(spec)
 
-def _needs_reading(policy: Policy, spec: CallSpec, failed: set[str]) -> bool:
-    """A mask is read if a promise or the backend needs that, or if the call is large."""
-    if spec.mask is None or not spec.mask.readable:
-        return False
-    if spec.mask.kind not in _PROMISES.get(policy.mask, (spec.mask.kind,)):
-        return True
-    subjects: set[str] = set()
-    for option in _options(policy, None, spec):
-        if option.skipped and all(each.subject == "mask" for each in option.skipped):
+    def _offers(self, spec: CallSpec, call: Call | None = None) -> Iterator[ranking.Ranking]:
+        """What each name offers, in order. Without a call, nothing is measured."""
+        for name in self._policy.names:
+            if name in AUTOMATIC and _may_autotune(self._policy, spec):
+                if call is not None:
+                    yield ranking.rank(call, spec, name)
+                name = "sdpa"  # a backend that has not passed its checks is not fallen back on
+            for backend in fixed_order(name, hardware_of(spec.device), spec):
+                yield ranking.Ranking(*candidates_of(backend, spec))
+
+    def _with_settled_mask_gradient(self, spec: CallSpec) -> CallSpec:
+        """A mask that may turn out to need a gradient is planned so, if a backend allows it."""
+        if spec.mask is None or spec.mask.gradient is not None:
+            return spec
+        learned = spec._replace(mask=spec.mask._replace(gradient=True, readable=False))
+        is_possible = any(offer.candidates for offer in self._offers(learned))
+        return learned if is_possible and self._policy.mask not in _PROMISES else spec
+
+    def must_read_mask(self) -> bool:
+        """A mask is read if a promise or the backend needs that, or if the call is large."""
+        spec = self._spec
+        if spec.mask is None or not spec.mask.readable:
+            return False
+        if spec.mask.kind not in _PROMISES.get(self._policy.mask, (spec.mask.kind,)):
             return True
-        subjects |= {each.subject for each in option.skipped}
-        for first in (each for each in option.candidates if each.backend.name not in failed):
-            has_own_way = first.backend.key_mask or first.backend.fingerprint
-            return not has_own_way and is_large(spec, first.kernel)
-    return "mask" in subjects  # a refusal must not blame a mask that is only padding
+        subjects: set[str] = set()
+        for offer in self._offers(spec):
+            if offer.skipped and all(each.subject == "mask" for each in offer.skipped):
+                return True
+            subjects |= {each.subject for each in offer.skipped}
+            for first in (c for c in offer.candidates if c.backend.name not in self._failed):
+                has_own_way = first.backend.key_mask or first.backend.fingerprint
+                return not has_own_way and bool(is_large(spec, first.kernel))
+        return "mask" in subjects  # a refusal must not blame a mask that is only padding
+
+    def _require_promise(self) -> None:
+        mask, promise = self._spec.mask, self._policy.mask
+        if mask is None or promise not in _PROMISES or mask.kind in _PROMISES[promise]:
+            return
+        if not self._spec.mask_read and not mask.gradient:
+            return  # it cannot be read here, and is run as it is
+        padding = mask.kind == "padding"
+        what = "hides some keys" if padding else "is more than key padding"
+        kind = "" if mask.padding else f" {dtype_name(mask.dtype)}"
+        shape = "" if mask.padding else f" of shape {list(mask.shape)}"
+        reason = f"mask={promise!r} was declared, but a{kind} mask{shape} arrived that {what}."
+        fix = 'Declare mask="padding".' if padding else "Declare mask=True, or leave it out."
+        rejection = Rejection(", ".join(self._policy.names), "mask", reason, fix)
+        raise unsupported([rejection], "this call")
+
+    def _refusal(self, rejections: list[Rejection]) -> UnsupportedError:
+        refused = {each.backend for each in rejections}
+        others = [name for name in alternatives(self._spec) if name not in refused]
+        return unsupported(rejections, "this call", others)
+
+    def plan(self, call: Call) -> Plan:
+        """On the first backend that fits the call."""
+        self._require_promise()
+        skipped, measured, lasting = list(self._failures), "", True
+        for offer in self._offers(self._spec, call):
+            skipped += offer.skipped
+            measured, lasting = measured or offer.measured, lasting and offer.lasting
+            for candidate in (c for c in offer.candidates if c.backend.name not in self._failed):
+                if self._has_huge_logits and _is_fused(candidate):
+                    skipped.append(Rejection(candidate.backend.name, *_HUGE_LOGITS))
+                    candidate = Candidate(sdpa_math.BACKEND, sdpa_math.for_huge_logits())
+                try:
+                    run = pipeline.bind(candidate, self._spec)
+                except Exception as error:  # recording compiles a kernel for these strides
+                    if is_out_of_memory(error):
+                        raise
+                    skipped.append(failure_of(candidate.backend.name, error))
+                    continue
+                source = ": ".join(filter(None, [candidate.kernel.source, candidate.kernel.detail]))
+                reasons = (tuple(dict.fromkeys(skipped)), measured, self._why_dense)
+                choice = choice_of(candidate.backend.name, source, *reasons)
+                return Plan(run, choice, self._spec, candidate, lasting)
+        raise self._refusal(skipped)
 
 
-def _require_promise(policy: Policy, spec: CallSpec, caller: Caller) -> None:
-    mask = spec.mask
-    if mask is None or policy.mask not in _PROMISES or mask.kind in _PROMISES[policy.mask]:
-        return
-    if not spec.mask_read and not mask.gradient:
-        return  # it cannot be read here, and is run as it is
-    padding = mask.kind == "padding"
-    what = "hides some keys" if padding else "is more than key padding"
-    kind = "" if mask.padding else f" {dtype_name(mask.dtype)}"
-    shape = "" if mask.padding else f" of shape {list(mask.shape)}"
-    reason = f"mask={policy.mask!r} was declared, but a{kind} mask{shape} arrived that {what}."
-    fix = 'Declare mask="padding".' if padding else "Declare mask=True, or leave it out."
-    raise unsupported([Rejection(", ".join(policy.names), "mask", reason, fix)], caller.name)
+def failure_of(backend: str, error: Exception) -> Rejection:
+    return Rejection(backend, "trial", f"it raised {one_line(error)}", "Run `attnsel doctor`.")
 
 
-def _refusal(rejections: list[Rejection], spec: CallSpec, caller: Caller) -> UnsupportedError:
-    layer = caller.module()
-    weights = float32_weights(layer) if layer and "float32" in spec.cast_dtypes else []
-    note = f"\n    This layer has float32 weights: {', '.join(weights)}."
-    rejections = [
-        replace(each, reason=each.reason + note) if weights and each.subject == "dtype" else each
-        for each in rejections
-    ]
-    rejections = [replace(each, fix=respelled(each.fix, caller.respelling)) for each in rejections]
-    others = [name for name in alternatives(spec) if all(r.backend != name for r in rejections)]
-    return unsupported(rejections, caller.name, others)
+def _is_fused(candidate: Candidate) -> bool:
+    """A registered function's backward is its author's affair."""
+    return candidate.kernel.second_derivatives != "yes" and not candidate.backend.fingerprint
 
 
-def _with_settled_mask_gradient(policy: Policy, spec: CallSpec) -> CallSpec:
-    """A mask that may turn out to need a gradient is planned so, if a backend allows it."""
-    if spec.mask is None or spec.mask.gradient is not None:
-        return spec
-    learned = spec._replace(mask=spec.mask._replace(gradient=True, readable=False))
-    is_possible = any(option.candidates for option in _options(policy, None, learned))
-    return learned if is_possible and policy.mask not in _PROMISES else spec
+def replayed(forward: Plan, spec: CallSpec) -> Plan | None:
+    """The forward's kernel, for a recompute whose tensors may lie otherwise in memory.
 
-
-def _built(
-    policy: Policy, spec: CallSpec, candidate: Candidate, choice: Choice, lasting: bool = True
-) -> Plan:
-    transforms = pipeline.transforms_for(candidate, spec)
-    run = pipeline.composed(candidate, transforms)
-    return Plan(policy, spec, candidate, transforms, run, choice, lasting)
-
-
-def make_plan(
-    policy: Policy, request: Request, spec: CallSpec, caller: Caller, failures: Sequence[Rejection]
-) -> Plan | ReadMask:
-    """Plan the call on the first backend that fits it and is not among the `failures`."""
-    spec, failed = _with_settled_mask_gradient(policy, spec), {each.backend for each in failures}
-    if _needs_reading(policy, spec, failed):
-        return READ_MASK
-    _require_promise(policy, spec, caller)
-    skipped, measured, lasting = list(failures), "", True
-    for option in _options(policy, request, spec):
-        skipped += option.skipped
-        measured, lasting = measured or option.measured, lasting and option.lasting
-        for candidate in (each for each in option.candidates if each.backend.name not in failed):
-            kernel = candidate.kernel
-            source = ": ".join(filter(None, [kernel.source, kernel.detail]))
-            choice = choice_of(
-                candidate.backend.name, source, tuple(dict.fromkeys(skipped)), measured
-            )
-            return _built(policy, spec, candidate, choice, lasting)
-    raise _refusal(skipped, spec, caller)
-
-
-def replay_plan(forward: Plan, request: Request, spec: CallSpec, caller: Caller) -> Plan | ReadMask:
-    """The forward's plan, for a recompute whose tensors may lie otherwise in memory."""
-    if spec == forward.spec:
-        return forward
-    if forward.spec.mask_read and spec.mask is not None and spec.mask.readable:
-        return READ_MASK
-    candidate, before = forward.candidate, forward.spec.mask
-    is_same_mask = (spec.mask_kind, spec.mask_read, spec.causal) == (
-        forward.spec.mask_kind, forward.spec.mask_read, forward.spec.causal
-    )  # fmt: skip
-    lacks_gradient = spec.mask_gradient and not (before and before.gradient)
-    if candidate and is_same_mask and not lacks_gradient and spec.training <= forward.spec.training:
-        return _built(forward.policy, spec, candidate, forward.choice)
-    # A reentrant checkpoint's first pass could not see that the mask needs a gradient.
-    return make_plan(forward.policy, request, spec, caller, [])
+    None if it cannot run there: a reentrant checkpoint's first pass does not see all gradients.
+    """
+    before = forward.spec
+    masks = [(each.mask_kind, each.mask_read, each.causal) for each in (spec, before)]
+    fits = spec.mask_gradient <= before.mask_gradient and spec.training <= before.training
+    if forward.candidate is None or masks[0] != masks[1] or not fits:
+        return None
+    return Plan(pipeline.bind(forward.candidate, spec), forward.choice, spec, forward.candidate)

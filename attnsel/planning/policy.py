@@ -9,7 +9,7 @@ import os
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from attnsel.adapters import int8, kitchen, registry, sdpa_flash
 from attnsel.core.backend import Backend
@@ -40,25 +40,25 @@ def _accepts_torch(name: str) -> bool:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Policy:
-    """Made by `policy_of` alone, so that equal policies are one object, which hashes quickly.
-
-    One with a progress function is not shared, and is planned for `without_progress`.
-    """
+    """Made by `policy_of` alone, so that equal policies are one object, which hashes quickly."""
 
     names: tuple[str, ...]
     mask: MaskPromise
-    measure: bool
-    """`auto` and `fast` time their candidates instead of following a fixed order."""
     on_nonfinite: OnNonFinite
     training: bool
     """No call is lossy while gradients are enabled."""
-    follows_switches: bool
-    """It names `sdpa` or an automatic choice. Those heed `sdpa_kernel`, and accept torch's SDPA."""
+    measure: bool
+    """`auto` and `fast` time their candidates instead of following a fixed order."""
     sparse: Sparse | None
+    """Without its progress function, which may hold a whole pipeline. The layer keeps that."""
 
     @property
     def automatic(self) -> bool:
         return all(name in AUTOMATIC for name in self.names)
+
+    @property
+    def accepts_torch(self) -> bool:
+        return any(map(_accepts_torch, self.names))
 
     @property
     def starts_with_torch(self) -> bool:
@@ -74,9 +74,7 @@ class Policy:
         return len(self.names) > 1 or self.automatic
 
 
-@functools.cache
-def _interned(*fields: Any) -> Policy:
-    return Policy(*fields)
+_interned = functools.cache(Policy)
 
 
 def policy_of(
@@ -87,11 +85,8 @@ def policy_of(
     measure: bool = True,
     sparse: Sparse | None = None,
 ) -> Policy:
-    # A progress function may hold the user's whole pipeline, which no cache may keep alive.
-    make = _interned if sparse is None or sparse.progress is None else Policy
-    return make(
-        names, mask, measure, on_nonfinite, training, any(map(_accepts_torch, names)), sparse
-    )
+    sparse = sparse and replace(sparse, progress=None)
+    return _interned(names, mask, on_nonfinite, training, measure, sparse)
 
 
 @functools.cache
@@ -131,38 +126,10 @@ def _requested_reaction(on_nonfinite: OnNonFinite) -> OnNonFinite:
 
 def with_names(policy: Policy, names: tuple[str, ...], sparse: Sparse | None = None) -> Policy:
     sparse = (sparse or Sparse()) if "sparse" in names else None
-    if sparse is not None and names[-1] == "sparse":
+    if names[-1] == "sparse":
         names = (*names, "fast")
-    automatic = any(name in AUTOMATIC for name in names)
-    measure = automatic and _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
+    measure = _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
     return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure, sparse)
-
-
-def without_mask_promise(policy: Policy) -> Policy:
-    return policy_of(
-        policy.names, None, policy.on_nonfinite, policy.training, policy.measure, policy.sparse
-    )
-
-
-def without_progress(policy: Policy) -> Policy:
-    """The policy that plans are made for."""
-    if policy.sparse is None or policy.sparse.progress is None:
-        return policy
-    sparse = replace(policy.sparse, progress=None)
-    return policy_of(
-        policy.names, policy.mask, policy.on_nonfinite, policy.training, policy.measure, sparse
-    )
-
-
-def without_sparse(policy: Policy) -> Policy:
-    return with_names(policy, tuple(name for name in policy.names if name != "sparse"))
-
-
-def without_lossy(policy: Policy) -> Policy:
-    """Its exact backends, or else `auto`."""
-    names = ["auto" if name in AUTOMATIC else name for name in policy.names]
-    exact = [name for name in names if name == "auto" or registry.backend_named(name).exact]
-    return with_names(policy, tuple(exact) or ("auto",))
 
 
 def requested_policy(

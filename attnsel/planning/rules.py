@@ -13,7 +13,7 @@ from attnsel.adapters import registry
 from attnsel.core.errors import UsageError, nearest
 from attnsel.core.names import is_blank
 from attnsel.core.sparse import Sparse, options_in
-from attnsel.dispatch.report import family
+from attnsel.core.text import family
 from attnsel.planning.policy import BackendChoice, announce
 
 Rules = Mapping[str, BackendChoice] | None

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnsel.compat import intercept, ops, state
+from attnsel.compat import intercept, ops, stack, state
 from attnsel.compat.intercept import is_compiling_frames
 from attnsel.dispatch.report import Record
 from attnsel.routing import discovery, packages
@@ -34,11 +34,12 @@ def _caller_among(
     modules: Container[nn.Module], frame: types.FrameType | None
 ) -> tuple[nn.Module, str] | None:
     """The innermost of `modules` on the stack, and its method."""
-    while frame is not None:
-        module = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+    for each in stack.frames(frame):
+        is_method = each.f_code.co_varnames[:1] == ("self",)
+        # Python writes the locals of the frame that it is profiling back to it.
+        module = each.f_locals.get("self") if is_method and each is frame else stack.self_of(each)
         if isinstance(module, nn.Module) and module in modules:
-            return module, frame.f_code.co_name
-        frame = frame.f_back
+            return module, each.f_code.co_name
     return None
 
 

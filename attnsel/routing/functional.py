@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Segments
-from attnsel.masks.segments import require_well_formed
+from attnsel.masks.segments import Segments, require_well_formed
 from attnsel.planning.policy import BackendChoice
 from attnsel.routing import entry
 from attnsel.routing.mode import is_inside_layer
@@ -51,10 +50,13 @@ def attention(
     Inside a layer that `set_backend` has reached, "auto" stands for that layer's backend.
     With `return_lse`, each row's log-sum-exp comes too: float32 [B, H, Sq], with a gradient.
     """
-    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     if backend == "auto" and not return_lse and is_inside_layer():
+        arguments = (query, key, value, attn_mask, dropout_p, is_causal)
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    found = entry.call(_given(backend), *arguments, scale, enable_gqa, return_lse=bool(return_lse))
+    found = entry.call(
+        _given(backend), query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal,
+        scale=scale, enable_gqa=enable_gqa, return_lse=bool(return_lse),
+    )  # fmt: skip
     return found if return_lse else found[0]
 
 
@@ -93,6 +95,7 @@ def call_varlen(
         segments.cu_seqlens_k,
         _longest("max_seqlen_q", segments.max_seqlen_q),
         _longest("max_seqlen_k", segments.max_seqlen_k),
+        segments.may_end_early,
     )
     query, key, value = [x[None].transpose(1, 2) for x in (query, key, value)]
     out, lse = entry.call(backend, query, key, value, enable_gqa=True, segments=segments, **options)
@@ -119,5 +122,5 @@ def varlen_attention(
     and value may be grouped. As in SDPA, `is_causal` is aligned with each sequence's start.
     """
     segments = Segments(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+    options: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
     return call_varlen(_given(backend), query, key, value, segments, **options)[0]

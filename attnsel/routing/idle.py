@@ -30,7 +30,8 @@ def note_idle_pass(route: Route, class_name: str) -> None:
     if torch.compiler.is_dynamo_compiling():
         route.record.idle_when_compiled = True
         _warn_while_tracing(class_name)
-    elif not route.record.left_to_torch_when_compiled:  # such calls are not counted
+    elif not (route.record.left_to_torch_when_compiled or route.record.ran_in_graph):
+        # Such calls pass through no Python of ours.
         route.record.note_not_routed(route.name, IDLE, respelled(_FIX, route.respelling), count=1)
 
 

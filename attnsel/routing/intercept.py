@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import threading
+from typing import Any
 
 import torch
 
 from attnsel.adapters import sdpa
 from attnsel.compat import intercept, names, ops, selftest, state
-from attnsel.core.request import Request
+from attnsel.core.call import Call, Options
+from attnsel.dispatch.context import context_of
 from attnsel.dispatch.run import attend
-from attnsel.masks.types import Dense
 from attnsel.routing.route import Route
 
 
@@ -41,26 +42,25 @@ intercept.never_compile(count_traced_call.__code__)
 intercept.never_compile(calls_so_far.__code__)
 
 
+_NO_OPTIONS = Options()
+
+
 def _intercepted(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> torch.Tensor:
-    mask = None if attn_mask is None else Dense(attn_mask)
-    request = Request(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
-    route = this_thread.route
+    call, route = Call(query, key, value, attn_mask), this_thread.route
+    options = Options(*args, **kwargs) if args or kwargs else _NO_OPTIONS
     # The compiler traces SDPA for its own ends, even inside a layer that is not compiled.
     if route is None or (type(query) is not torch.Tensor and state.is_inside_compiler()):
         with intercept.not_intercepting():
-            return sdpa.run_untouched(request).out
+            return sdpa.run_untouched(call, options).out
     this_thread.calls += 1
-    return attend(request, route, route.policy).out
+    return attend(context_of(call, options, route, route.policy), call, options).out
 
 
 def _register_and_try() -> bool:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnsel.compat import intercept, ops
 from attnsel.compat.intercept import unchecked
-from attnsel.routing import custom_op
+from attnsel.routing import compiled
 from attnsel.routing.intercept import count_traced_call, this_thread
 from attnsel.routing.route import Route
 
@@ -39,8 +39,9 @@ def _note_left_to_torch(route: Route) -> None:
 def _sdpa(route: Route, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return _run_eagerly(route, function, args, kwargs)
-    if custom_op.can_take(*args, **kwargs):
-        return custom_op.attend(route, "", *args, **kwargs)
+    tensors, options = compiled.arguments_of(*args, **kwargs)
+    if compiled.can_take(tensors):
+        return compiled.attend(route, "", tensors, options)
     if not route.starts_with_torch:
         return _run_eagerly(route, function, args, kwargs)  # this breaks the graph
     unchecked(_note_left_to_torch, route)

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import sys
-import types
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from attnsel.compat import checkpoint, intercept, ops
+from attnsel.compat import checkpoint, intercept, ops, stack
+from attnsel.core.call import Call
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Request
 from attnsel.core.respelling import COMMAND_LINE
+from attnsel.dispatch.context import context_of
 from attnsel.dispatch.report import Record, Report
 from attnsel.dispatch.run import attend
-from attnsel.masks.types import Dense
 from attnsel.planning import rules
+from attnsel.planning.autotune import cache
 from attnsel.planning.policy import BackendChoice, requested_policy, with_names
-from attnsel.routing import custom_op, entry, packages
+from attnsel.routing import compiled, entry, packages
 from attnsel.routing.route import Route
 
 _NO_MODULE, _COMPILED = "(outside any module)", "(compiled code)"
@@ -29,25 +29,29 @@ _uncompiled_sdpa = torch.compiler.disable(lambda *args, **kwargs: ops.SDPA(*args
 
 def _callers() -> Iterator[nn.Module | None]:
     """The modules on the stack, innermost first, with None for each frame of a checkpoint."""
-    frame: types.FrameType | None = sys._getframe(2)
-    while frame is not None:
+    for frame in stack.frames(sys._getframe(2)):
         source = frame.f_globals.get("__name__")
         if source == "torch.autograd.graph":
             return  # beyond this is whoever called backward
         if source == "torch.utils.checkpoint":
             yield None
-        elif frame.f_code.co_varnames[:1] == ("self",):
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, nn.Module):
-                yield caller
-        frame = frame.f_back
+        elif isinstance(caller := stack.self_of(frame), nn.Module):
+            yield caller
 
 
 def _traced(*args: Any, **kwargs: Any) -> torch.Tensor:
     """What Dynamo traces in the place of SDPA."""
-    if custom_op.can_take(*args, **kwargs):
-        return custom_op.attend(None, "", *args, **kwargs)
+    tensors, options = compiled.arguments_of(*args, **kwargs)
+    if compiled.can_take(tensors):
+        return compiled.attend(None, "", tensors, options)
     return _uncompiled_sdpa(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _refuse_rules(*_: object) -> NoReturn:
+    raise UsageError(
+        f"{rules.VARIABLE} cannot reach compiled code under `attnsel run`, where layers "
+        "have no names. Call attnsel.set_backend(model) in the script instead."
+    )
 
 
 class WholeProcess:
@@ -99,20 +103,10 @@ class WholeProcess:
             return self._checkpointed.setdefault(around[0].identity, route)
         return route
 
-    def _intercepted(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
-        attn_mask: torch.Tensor | None = None, *args: Any, **kwargs: Any,
-    ) -> torch.Tensor:  # fmt: skip
-        mask, route = None if attn_mask is None else Dense(attn_mask), self._route()
-        return attend(Request(query, key, value, mask, *args, **kwargs), route, route.policy).out
-
-    def _route_of_compiled_code(self) -> Route:
-        if self._rules:
-            raise UsageError(
-                f"{rules.VARIABLE} cannot reach compiled code under `attnsel run`, where layers "
-                "have no names. Call attnsel.set_backend(model) in the script instead."
-            )
-        return self._routes[self._compiled]
+    def _intercepted(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        (tensors, options), route = compiled.arguments_of(*args, **kwargs), self._route()
+        call = Call(*tensors)
+        return attend(context_of(call, options, route, route.policy), call, options).out
 
     def _note_package(self, module: str, function: str) -> None:
         route = self._route()
@@ -120,13 +114,20 @@ class WholeProcess:
 
     def start(self) -> None:
         torch.backends.mha.set_fastpath_enabled(False)  # that path never calls SDPA
-        custom_op.route_of_no_layer = self._route_of_compiled_code
+        compiled.route_of_no_layer = self._routes[self._compiled]
+        if self._rules:
+            compiled.route_of_no_layer.observer = _refuse_rules
         entry.route_of_no_layer = self._route
         intercept.intercept_everywhere(self._intercepted, _traced)
         packages.watch_imports(self._note_package)
 
+    def stop(self) -> None:
+        """The process is about to end on a signal, which is no fault of a kernel being measured."""
+        cache.forget_attempts()
+
     def summary(self) -> str:
         """The report, or nothing if no attention was seen."""
+        self._routes[self._compiled].updated_record()
         records = {
             name: record
             for name, record in self._records.items()

@@ -17,7 +17,6 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from attnsel.core.errors import UsageError
-from attnsel.integrations import context_parallel
 from attnsel.routing.route import Route
 from attnsel.routing.scope import Target, routed_method
 
@@ -81,7 +80,8 @@ def _subclass(base: Any) -> Any:
             return base.__deepcopy__(self, memo)  # type: ignore[no-any-return]
         clone = memo[id(self)] = object.__new__(type(self))
         clone.__setstate__(copy.deepcopy(base.__getstate__(self), memo))
-        context_parallel.serve(clone)
+        if (route := route_of(clone)) and route.wrapper:
+            route.wrapper.serve(clone)
         return clone
 
     def set_attribute(self: nn.Module, name: str, value: object) -> None:
@@ -135,7 +135,6 @@ def routed_class(module: nn.Module, methods: Iterable[str]) -> Any:
 def attach(module: nn.Module, name: str, routed: Any) -> Route:
     if _own_class(module) is not routed:
         _set_class(module, routed)
-    context_parallel.serve(module)
     route = vars(module)[_ROUTE] = route_of(module) or Route(module, name)
     return route
 
@@ -144,6 +143,7 @@ def detach(module: nn.Module) -> None:
     route = vars(module).pop(_ROUTE, None)
     if route is not None and route.switch is not None:
         route.switch.undo(module)
-    context_parallel.release(module)
+    if route is not None and route.wrapper is not None:
+        route.wrapper.release(module)
     if _BASE in vars(_own_class(module)):  # otherwise FSDP2 has subclassed ours, which is left idle
         _set_class(module, getattr(module, _BASE))

@@ -3,39 +3,27 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from attnsel.adapters.transforms.layout import is_aligned, packed_copy
 from attnsel.compat import state
-from attnsel.core.errors import Rejection, UnsupportedError
-from attnsel.core.request import Request, Result, Run
-from attnsel.masks.types import Dense, Padding
-from attnsel.masks.unpad import with_key_mask
+from attnsel.core.call import Bind, Call, Gradients, Result, Run, on_each_call
+from attnsel.core.errors import no_second_derivatives
+from attnsel.core.spec import CallSpec
+from attnsel.core.tensors import aligned
+from attnsel.masks import convert
 
-Gradients = Sequence[torch.Tensor | None]
-Review = Callable[[Request, torch.Tensor, Gradients], Gradients]
-"""From the call, the output's gradient and the kernel's gradients, the gradients to pass on."""
-
-
-def _with_inputs(request: Request, inputs: Sequence[torch.Tensor]) -> Request:
-    query, key, value, *bias = inputs
-    mask = Dense(bias[0], request.mask.empty_rows) if bias and request.mask else request.mask
-    return replace(request, query=query, key=key, value=value, mask=mask)
-
-
-def _inputs_of(request: Request) -> list[torch.Tensor]:
-    """q, k, v and a mask that needs a gradient."""
-    mask = request.mask
-    learned = [mask.tensor] if isinstance(mask, Dense) and mask.tensor.requires_grad else []
-    return [*request.tensors, *learned]
+Upstream = list[torch.Tensor | None]
+"""The gradients of the output and of the log-sum-exp."""
+Review = Callable[[Callable[[], Call], Upstream, Gradients], Gradients]
+"""From a way to get the call, `Upstream` and the kernel's gradients: the gradients to pass on."""
 
 
 class _Reviewed(torch.autograd.Function):
-    """The identity on a call's inputs, whose backward sees all their gradients together."""
+    """The identity on q, k, v and the mask, whose backward sees all their gradients together."""
 
     @staticmethod
     def forward(ctx: Any, review: Callable[..., Gradients], *inputs: torch.Tensor) -> Any:
@@ -51,91 +39,93 @@ class _Reviewed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        return None, *ctx.review(lambda: ctx.saved_tensors, gradients)
+        return None, *ctx.review(lambda: ctx.saved_tensors, gradients)[: len(gradients)]
 
 
-def with_reviewed_gradients(
-    is_needed: Callable[[torch.Tensor, Gradients], bool], review: Review, run: Run, request: Request
-) -> Result:
-    """In backward, hand the kernel's gradients to `review` wherever `is_needed` says so."""
-    if not request.needs_gradient:
-        return run(request)
-    inputs = _inputs_of(request)
-    # Without its tensors, which a checkpoint or an offloader must be free to drop.
-    options = _with_inputs(request, [x.new_empty(0) for x in inputs])
-    received: list[torch.Tensor | None] = []
+def with_reviewed_gradients(review: Review, run: Run, call: Call) -> Result:
+    if not call.needs_gradient:
+        return run(call)
+    structure = call.structure
+    upstream: Upstream = [None, None]
 
-    def in_backward(saved: Callable[[], Sequence[torch.Tensor]], gradients: Gradients) -> Gradients:
-        gradient = received.pop() if received else None
-        if gradient is None or not is_needed(gradient, gradients):
+    def in_backward(saved: Callable[[], Sequence[Any]], gradients: Gradients) -> Gradients:
+        received, upstream[:] = list(upstream), (None, None)
+        if received[0] is None and received[1] is None:
             return gradients
-        return review(_with_inputs(options, saved()), gradient, gradients)
+        return review(lambda: Call(*saved(), structure=structure), received, gradients)  # type: ignore[misc]
 
-    result = run(_with_inputs(request, _Reviewed.apply(in_backward, *inputs)))  # type: ignore[no-untyped-call]
-    result.out.register_hook(received.append)
+    inputs = [x for x in (*call.tensors, convert.snapshot(call.mask)) if x is not None]
+    inputs = _Reviewed.apply(in_backward, *inputs)  # type: ignore[no-untyped-call]
+    result = run(Call(*inputs, structure=structure, kept=call.kept))  # type: ignore[misc]
+    for index, tensor in enumerate((result.out, result.lse)):
+        if tensor is not None and tensor.requires_grad:
+            tensor.register_hook(functools.partial(upstream.__setitem__, index))
     return result
 
 
-def gradients_through(run: Run, request: Request, gradient: torch.Tensor) -> Gradients:
-    """The gradients of the call's inputs if it runs again on `run`."""
+def gradients_through(run: Run, call: Call, upstream: Gradients) -> Gradients:
+    """The gradients of q, k, v and the mask if the call runs again on `run`."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, so that a tensor that is both q and k gets each gradient once.
-        inputs = [x.view_as(x) for x in _inputs_of(request)]
-        out = run(_with_inputs(request, inputs)).out
-    wanted = [x for x in inputs if x.requires_grad]
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in (*call.tensors, call.mask)]
+        result = run(Call(*inputs, structure=call.structure, kept=call.kept))  # type: ignore[misc]
+    pairs = zip((result.out, result.lse), upstream, strict=False)
+    outputs, gradients = zip(*((x, y) for x, y in pairs if y is not None), strict=True)
+    needs = [x is not None and x.requires_grad for x in inputs]
+    wanted = list(itertools.compress(inputs, needs))
     found = iter(
-        torch.autograd.grad(out, wanted, gradient.to(out.dtype), create_graph=create_graph)
+        torch.autograd.grad(
+            outputs, wanted, gradients, create_graph=create_graph, allow_unused=True
+        )
     )
-    return [next(found) if x.requires_grad else None for x in inputs]
+    return [next(found) if need else None for need in needs]
 
 
-def align_gradient(run: Run, request: Request) -> Result:
-    result = run(request)
+@on_each_call
+def align_gradient(run: Run, call: Call) -> Result:
+    result = run(call)
     if result.out.requires_grad and not state.is_transforming():
-        result.out.register_hook(lambda x: x if x is None or is_aligned(x) else packed_copy(x))
+        result.out.register_hook(lambda x: x if x is None else aligned(x))
     return result
 
 
-def require_query_gradient(run: Run, request: Request) -> Result:
+@on_each_call
+def require_query_gradient(run: Run, call: Call) -> Result:
     """A kernel that sees no gradient wanted for q, k or v saves too little for the mask's."""
-    if request.needs_gradient and not request.query.requires_grad:
-        request = replace(request, query=request.query.detach().requires_grad_())
-    return run(request)
+    if call.needs_gradient and not call.query.requires_grad:
+        call = call.with_tensors(call.query.detach().requires_grad_(), call.key, call.value)
+    return run(call)
 
 
-def no_second_derivatives(
-    backend: str, reason: str, fix: str = "Use math, in eager code."
-) -> UnsupportedError:
-    rejection = Rejection(backend, "training", reason, fix)
-    return UnsupportedError(f"attnsel: {rejection}", [rejection])
-
-
-def second_derivatives_from(math: Run, backend: str, run: Run, request: Request) -> Result:
+def second_derivatives_from(math: Bind, backend: str, bind: Bind, spec: CallSpec) -> Run:
     """Under `create_graph=True`, take the gradients from `math`, as torch would have."""
+    twice_differentiable = math(spec)
 
-    def review(request: Request, gradient: torch.Tensor, _: Gradients) -> Gradients:
-        if request.dropout_p:
-            raise no_second_derivatives(
-                backend, f"{backend} cannot repeat its dropout for second derivatives."
-            )
-        # A varlen kernel gets its padding itself, so this may be reached with any type of mask.
-        run = functools.partial(with_key_mask, math) if isinstance(request.mask, Padding) else math
-        return gradients_through(run, request, gradient)
+    def review(call: Callable[[], Call], upstream: Upstream, gradients: Gradients) -> Gradients:
+        if not torch.is_grad_enabled():
+            return gradients
+        if spec.dropout:
+            reason = f"{backend} cannot repeat its dropout for second derivatives."
+            raise no_second_derivatives(backend, reason)
+        return gradients_through(twice_differentiable, call(), upstream)
 
-    return with_reviewed_gradients(lambda *_: torch.is_grad_enabled(), review, run, request)
+    return functools.partial(with_reviewed_gradients, review, bind(spec))
 
 
-def refuse_second_derivatives(backend: str, run: Run, request: Request) -> Result:
+def refuse_second_derivatives(backend: str, bind: Bind, spec: CallSpec) -> Run:
     """A package's backward would leave its terms out of a second derivative, and say nothing."""
+    run = bind(spec)
 
     def refuse(_: object) -> None:
         if torch.is_grad_enabled():
-            raise no_second_derivatives(
-                backend, f"create_graph is on; {backend} has no second derivatives."
-            )
+            reason = f"create_graph is on; {backend} has no second derivatives."
+            raise no_second_derivatives(backend, reason)
 
-    result = run(request)
-    if result.out.requires_grad:
-        result.out.register_hook(refuse)
-    return result
+    def transformed(call: Call) -> Result:
+        result = run(call)
+        if result.out.requires_grad:
+            result.out.register_hook(refuse)
+        return result
+
+    return transformed

@@ -2,67 +2,81 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
-from attnsel.core.request import Request, Result, Run
+from attnsel.core.call import Bind, Call, Result, Run, on_each_call
+from attnsel.core.spec import CallSpec
 
 _BLOCK = 64
 _VALUE_PEAK = 512  # a block of such values still sums within float16
 _NEGLIGIBLE = 0.004  # a third of Sage's own error
 
 
-def _for_each_query_head(tensor: torch.Tensor, request: Request) -> torch.Tensor:
-    return tensor.repeat_interleave(request.query.shape[1] // request.key.shape[1], 1)
+def _for_each_query_head(tensor: torch.Tensor, call: Call) -> torch.Tensor:
+    return tensor.repeat_interleave(call.query.shape[1] // call.key.shape[1], 1)
 
 
-def scale_values(run: Run, request: Request) -> Result:
+@on_each_call
+def scale_values(run: Run, call: Call) -> Result:
     """Divide each head's values by a power of two, and multiply the result by it."""
-    value = request.value
+    value = call.value
     peak = torch.linalg.vector_norm(value, torch.inf, dim=(2, 3), keepdim=True).float()
     factor = (peak / _VALUE_PEAK).log2().ceil().clamp_min(0).exp2().to(value.dtype)
-    out = run(replace(request, value=value / factor)).out
-    return Result(out * _for_each_query_head(factor, request))
+    out = run(call.with_tensors(call.query, call.key, value / factor)).out
+    return Result(out * _for_each_query_head(factor, call))
 
 
-def zero_silent_channels(run: Run, request: Request) -> Result:
-    silent = torch.linalg.vector_norm(request.value, torch.inf, dim=2, keepdim=True) == 0
-    return Result(run(request).out.masked_fill_(_for_each_query_head(silent, request), 0.0))
+@on_each_call
+def zero_silent_channels(run: Run, call: Call) -> Result:
+    silent = torch.linalg.vector_norm(call.value, torch.inf, dim=2, keepdim=True) == 0
+    return Result(run(call).out.masked_fill_(_for_each_query_head(silent, call), 0.0))
 
 
-def renormalise(run: Run, request: Request) -> Result:
+def renormalise(bind: Bind, spec: CallSpec) -> Run:
     """Attending to ones measures the share of the softmax that is left for the real keys."""
-    result, keys = run(request), request.key.shape[2]
-    if request.is_causal or -keys % _BLOCK <= _NEGLIGIBLE * keys:
-        return result
-    return Result(result.out / run(replace(request, value=torch.ones_like(request.value))).out)
+    run = bind(spec)
+
+    def transformed(call: Call) -> Result:
+        result, keys = run(call), call.key.shape[2]
+        if spec.causal or -keys % _BLOCK <= _NEGLIGIBLE * keys:
+            return result
+        ones = call.with_tensors(call.query, call.key, torch.ones_like(call.value))
+        return Result(result.out / run(ones).out)
+
+    return transformed
 
 
-def fill_one_tile(run: Run, request: Request) -> Result:
+def fill_one_tile(bind: Bind, spec: CallSpec) -> Run:
     """Softmax is the same over several copies of every key. Causal rows never see a copy."""
-    query, copies = request.query, -(-_BLOCK // request.key.shape[2])
-    if copies == 1:
-        return run(request)
-    key, value = (x.repeat(1, 1, copies, 1) for x in (request.key, request.value))
-    longer = query.repeat(1, 1, copies, 1) if request.is_causal else query
-    return Result(run(request.with_tensors(longer, key, value)).out[:, :, : query.shape[2]])
+    run = bind(spec)
+
+    def transformed(call: Call) -> Result:
+        query, copies = call.query, -(-_BLOCK // call.key.shape[2])
+        if copies == 1:
+            return run(call)
+        key, value = (x.repeat(1, 1, copies, 1) for x in (call.key, call.value))
+        longer = query.repeat(1, 1, copies, 1) if spec.causal else query
+        return Result(run(call.with_tensors(longer, key, value)).out[:, :, : query.shape[2]])
+
+    return transformed
 
 
-def copy_key(run: Run, request: Request) -> Result:
-    return run(replace(request, key=request.key.clone()))
+@on_each_call
+def copy_key(run: Run, call: Call) -> Result:
+    return run(call.with_tensors(call.query, call.key.clone(), call.value))
 
 
-def on_default_stream(run: Run, request: Request) -> Result:
-    device = request.query.device
+@on_each_call
+def on_default_stream(run: Run, call: Call) -> Result:
+    device = call.query.device
     current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
     if current == default:
-        return run(request)
+        return run(call)
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError("attnsel: SageAttention 2 cannot be captured in a CUDA graph; use fast.")
     default.wait_stream(current)
     with torch.cuda.stream(default):
-        result = run(request)
+        result = run(call)
     current.wait_stream(default)
     result.out.record_stream(current)
     return result

@@ -9,7 +9,7 @@ import torch
 
 from attnsel.compat import state
 from attnsel.core.errors import Rejection, UnsupportedError, UsageError
-from attnsel.core.request import Segments
+from attnsel.masks.segments import Segments
 from attnsel.routing import entry, functional
 
 

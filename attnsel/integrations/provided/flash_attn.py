@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from attnsel.core.call import Window
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Segments, Window
 from attnsel.integrations.provided import calls
+from attnsel.masks.segments import Segments
 from attnsel.routing.entry import require_tensors
 
 VERSION = "2.8.3"
@@ -98,7 +99,7 @@ def flash_attn_varlen_func(
 ) -> Any:  # fmt: skip
     if block_table is not None:
         calls.refuse(_NAME, "block_table", _WITHOUT_US)
-    segments = Segments(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    segments = Segments(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, may_end_early=True)
     return _attend(
         q, k, v, segments, dropout_p, softmax_scale, causal, window_size,
         softcap, alibi_slopes, deterministic, return_attn_probs,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Segments
 from attnsel.integrations.provided import calls
+from attnsel.masks.segments import Segments
 
 VERSION = "2.2.0"
 # These say how Sage rounds, which is now up to the backend.
@@ -64,7 +64,7 @@ def sageattn_varlen(
     *, dropout_p: float = 0.0, **options: Any,
 ) -> torch.Tensor:  # fmt: skip
     _require_known(options)
-    segments = Segments(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    segments = Segments(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, may_end_early=True)
     meaning = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": sm_scale}
     return calls.varlen(q, k, v, segments, **meaning)[0]
 

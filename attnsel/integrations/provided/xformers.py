@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from attnsel.core.errors import UsageError
-from attnsel.core.request import Segments
 from attnsel.integrations.provided import calls
+from attnsel.masks.segments import Segments
 from attnsel.routing.entry import require_tensors
 
 VERSION = "0.0.35"
@@ -64,6 +64,16 @@ def _with_heads(tensor: torch.Tensor, heads_dim: int) -> torch.Tensor:
     return tensor.flatten(heads_dim, heads_dim + 1) if tensor.dim() == 5 else tensor
 
 
+def _in_groups(tensor: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    groups, heads = query.shape[2:4]
+    if tensor.shape[2] not in (1, groups) or tensor.shape[3] not in (1, heads):
+        raise UsageError(
+            f"A key or value of {list(tensor.shape)} does not fit a query of {list(query.shape)}; "
+            "pass as many groups and heads, or 1."
+        )
+    return tensor.expand(-1, -1, groups, -1, -1)
+
+
 def _bias(bias: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
     if not bias.is_floating_point() or bias.dim() != query.dim():
         raise UsageError(
@@ -99,6 +109,8 @@ def memory_efficient_attention(
         options["attn_mask"] = _bias(attn_bias, query)
     elif attn_bias is not None:
         calls.refuse(_NAME, f"an attn_bias of type {kind}", "Pass its .materialize(shape).")
+    if query.dim() == 5:  # so that each group's heads meet that group's keys
+        key, value = [_in_groups(x, query) for x in (key, value)]
     q, k, v = [_with_heads(x, 2) for x in (query, key, value)]
     if kind.startswith("BlockDiagonal"):
         out = _within_blocks(q, k, v, attn_bias, **options)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels.backward.hopper_kernel import N, bwd_kernel
-from attnsel.kernels.backward.saved import Gradients, Saved, empty_gradients
+from attnsel.kernels.backward.saved import Saved, empty_gradients
 from attnsel.kernels.backward.tile import (
     CHANNELS,
     TILE,
@@ -13,10 +13,10 @@ from attnsel.kernels.backward.tile import (
     row_offsets,
     store_unrotated,
 )
-from attnsel.kernels.direct_launch import launch
-from attnsel.kernels.forward.quantise import aligned, wide_strides
+from attnsel.kernels.forward.quantise import wide_strides
 from attnsel.kernels.hopper_ring import descriptor
 from attnsel.kernels.numerics import STRIDE_UNIT
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import BACKWARD_TILE, LOG2_E
 
 
@@ -99,39 +99,34 @@ def _finish_dq(
     store_unrotated(DQ, rows < length, sums, scale, HEAD_DIM)
 
 
-def backward(saved: Saved, gradient: torch.Tensor, causal: bool, scale: float) -> Gradients:
-    query, output, gradient, value = map(
-        aligned, (saved.query, saved.output, gradient, saved.value)
-    )
+def backward(
+    program: Recorder, saved: Saved, gradient: torch.Tensor, causal: bool, scale: float
+) -> list[torch.Tensor]:
+    keys, query, output, value = saved.operands, saved.operands.query, saved.output, saved.value
     batch, heads, length, head_dim = query.shape
     _, kv_heads, key_length, _ = value.shape
-    dim, blocks, tiles = saved.key.shape[1], -(-length // BACKWARD_TILE), -(-key_length // N.value)
-    grid, types = (batch * heads * blocks, 1), (query.device, query.dtype, saved.order is None)
+    dim, blocks, tiles = keys.key.shape[1], -(-length // BACKWARD_TILE), -(-key_length // N.value)
+    grid, rows = (batch * heads * blocks,), batch * heads * blocks * BACKWARD_TILE
 
-    shape = (grid[0] * BACKWARD_TILE, dim)
-    matrices = [query.new_empty(shape, dtype=each) for each in (torch.int8, *[query.dtype] * 2)]
-    vectors, sums = (
-        query.new_empty(each, dtype=torch.float32)
-        for each in (4 * shape[0], (shape[0] * dim // 32, 32))
-    )
-    strides = (*wide_strides(query), *wide_strides(output), *wide_strides(gradient))
-    sources = (saved.lse, query, output, gradient, heads, length, *strides)
-    launch(_prepare_queries, grid, types, (*matrices, vectors, sums, *sources), (head_dim, dim))
-
-    dq, dk, dv = empty_gradients(saved)
-    launch(
-        bwd_kernel,
-        (batch * kv_heads * tiles, 1),
-        types,
-        (*(descriptor(each, BACKWARD_TILE) for each in matrices),
-         descriptor(vectors, 4 * BACKWARD_TILE), descriptor(sums, 2 * dim),
-         saved.key, saved.key_scale, saved.order, saved.key_counts, value, dk, dv,
-         scale, scale * LOG2_E, heads // kv_heads, kv_heads, blocks, key_length, tiles,
-         *wide_strides(value), *wide_strides(dk)),
-        (head_dim, causal),
-        num_warps=4,
-        maxnreg=168,
+    matrices = [program.empty(each, rows, dim) for each in (torch.int8, *[query.dtype] * 2)]
+    vectors = program.empty(torch.float32, 4 * rows)
+    sums = program.empty(torch.float32, rows * dim // 32, 32)
+    program.launch(
+        _prepare_queries, grid,
+        *matrices, vectors, sums, saved.lse, query, output, gradient, heads, length,
+        *wide_strides(query), *wide_strides(output), *wide_strides(gradient),
+        HEAD_DIM=head_dim, D=dim,
+    )  # fmt: skip
+    dq, dk, dv = empty_gradients(program, saved)
+    program.launch(
+        bwd_kernel, (batch * kv_heads * tiles,),
+        *(descriptor(each, BACKWARD_TILE) for each in matrices),
+        descriptor(vectors, 4 * BACKWARD_TILE), descriptor(sums, 2 * dim),
+        keys.key, keys.key_scale, keys.statistics.order, keys.key_counts, value, dk, dv,
+        scale, scale * LOG2_E, heads // kv_heads, kv_heads, blocks, key_length, tiles,
+        *wide_strides(value), *wide_strides(dk),
+        HEAD_DIM=head_dim, CAUSAL=causal, num_warps=4, maxnreg=168,
     )  # fmt: skip
     arguments = (sums, dq, scale, heads, length, *wide_strides(dq))
-    launch(_finish_dq, grid, types, arguments, (head_dim, dim))
-    return dq, dk, dv
+    program.launch(_finish_dq, grid, *arguments, HEAD_DIM=head_dim, D=dim)
+    return [dq, dk, dv]

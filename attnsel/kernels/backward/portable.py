@@ -8,54 +8,53 @@ import torch
 
 from attnsel.kernels.backward.portable_dkv import bwd_kernel_dkv
 from attnsel.kernels.backward.portable_dq import bwd_kernel_dq
-from attnsel.kernels.backward.saved import Gradients, Saved, empty_gradients
-from attnsel.kernels.direct_launch import launch
-from attnsel.kernels.forward.quantise import aligned, key_means, quantise, wide_strides
+from attnsel.kernels.backward.saved import Saved, empty_gradients
+from attnsel.kernels.forward.quantise import key_means, quantise, wide_strides
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import BACKWARD_TILE as TILE
 from attnsel.kernels.scheme import Scheme, queries_per_turn
 
 
-def _columns(rows: torch.Tensor) -> torch.Tensor:
+def _write_columns(columns: torch.Tensor, rows: torch.Tensor) -> None:
     """As `store_operand` writes them, for turns of TILE."""
-    tiles = rows.view(-1, TILE // 16, 2, 4, 2, rows.shape[1])
-    return tiles.permute(0, 5, 1, 3, 2, 4).contiguous()
+    tiles = rows.view(-1, TILE // 16, 2, 4, 2, rows.shape[1]).permute(0, 5, 1, 3, 2, 4)
+    columns.view(tiles.shape).copy_(tiles)
 
 
 def backward(
-    formats: Scheme, saved: Saved, gradient: torch.Tensor, causal: bool, scale: float
-) -> Gradients:
-    query, output, gradient = aligned(saved.query), aligned(saved.output), aligned(gradient)
+    formats: Scheme,
+    program: Recorder,
+    saved: Saved,
+    gradient: torch.Tensor,
+    causal: bool,
+    scale: float,
+) -> list[torch.Tensor]:
+    keys, query = saved.operands, saved.operands.query
     batch, heads, query_length, head_dim = query.shape
-    dim, blocks = saved.key.shape[1], batch * heads * -(-query_length // TILE)
+    dim, blocks = keys.key.shape[1], batch * heads * -(-query_length // TILE)
     # dP is to V what the logits are to K, so V is centred, rotated and rounded as a key is.
-    values = quantise(query, saved.value, saved.value, saved.keep, scale, formats)
-    values = values._replace(value=values.key)  # frees a copy that only a forward needs
-    kv_heads, key_length = values.kv_heads, values.key_length
+    values = quantise(program, query, saved.value, saved.value, saved.keep, scale, formats)
 
-    operands = query.new_empty(4, blocks, TILE, dim, dtype=torch.int8)
-    vectors = query.new_empty(blocks, 3, TILE, dtype=torch.float32)
-    non_finite = query.new_zeros(batch * kv_heads, dtype=torch.float32)
+    operands = [program.empty(torch.int8, blocks, TILE, dim) for _ in range(4)]
+    vectors = program.empty(torch.float32, blocks, 3, TILE)
+    non_finite = program.empty(torch.float32, batch * keys.kv_heads)
+    columns = program.empty(torch.int8, *keys.key.shape)
+    program.call(torch.Tensor.zero_, non_finite)
+    program.call(_write_columns, columns, keys.key)
     shared = (
-        *operands, vectors, non_finite, saved.key, saved.key_scale, values.key, values.key_scale,
-        values.key_counts, scale, values.log2_scale,
-        heads, kv_heads, query_length, key_length, values.tiles,
+        *operands, vectors, non_finite, keys.key, keys.key_scale, values.key, values.key_scale,
+        keys.key_counts, scale, keys.log2_scale,
+        heads, keys.kv_heads, query_length, keys.key_length, keys.tiles,
     )  # fmt: skip
-    constants = (head_dim, dim, formats.keys_per_tile, queries_per_turn(dim), causal)
-    run = functools.partial(launch, constants=constants, fuse=False, num_stages=3)
+    launch = functools.partial(
+        program.launch, HEAD_DIM=head_dim, D=dim, N=formats.keys_per_tile,
+        TURN=queries_per_turn(dim), CAUSAL=causal, enable_fp_fusion=False, num_stages=3,
+    )  # fmt: skip
 
-    dq, dk, dv = empty_gradients(saved)
-    strided = (query, output, gradient, dq)
+    dq, dk, dv = empty_gradients(program, saved)
+    strided, means = (query, saved.output, gradient, dq), key_means(program, values)
     strides = [stride for each in strided for stride in wide_strides(each)]
-    own: tuple[object, ...] = (
-        _columns(saved.key),
-        key_means(values),
-        saved.lse,
-        *strided,
-        *strides,
-    )
-    run(bwd_kernel_dq, (blocks, 1), values.types, (*shared, *own))
-
-    grid = (batch * kv_heads * -(-key_length // TILE), 1)
-    own = (values.order, dk, dv, *wide_strides(dk))
-    run(bwd_kernel_dkv, grid, values.types, (*shared, *own))
-    return dq, dk, dv
+    launch(bwd_kernel_dq, (blocks,), *shared, columns, means, saved.lse, *strided, *strides)
+    grid = (batch * keys.kv_heads * -(-keys.key_length // TILE),)
+    launch(bwd_kernel_dkv, grid, *shared, keys.statistics.order, dk, dv, *wide_strides(dk))
+    return [dq, dk, dv]

@@ -1,4 +1,4 @@
-"""What the forward keeps for a backward, and the tensors that a backward fills."""
+"""What a backward starts from, and the tensors that it fills."""
 
 from __future__ import annotations
 
@@ -6,27 +6,22 @@ from typing import NamedTuple
 
 import torch
 
-from attnsel.kernels.forward.variants import empty_output
-
-Gradients = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+from attnsel.kernels.forward.quantise import Operands
+from attnsel.kernels.program import Recorder
 
 
 class Saved(NamedTuple):
-    """K is kept as the forward quantised it, so the backward meets the very same logits."""
-
-    query: torch.Tensor
-    key: torch.Tensor
-    key_scale: torch.Tensor
+    operands: Operands
+    """K is quantised as the forward did it, so the backward meets the very same logits."""
     value: torch.Tensor
     keep: torch.Tensor | None
-    order: torch.Tensor | None
-    key_counts: torch.Tensor | None
     output: torch.Tensor
     lse: torch.Tensor
     """In log2 units, with K centred."""
 
 
-def empty_gradients(saved: Saved) -> Gradients:
-    dq, dk, dv = map(empty_output, (saved.query, saved.value, saved.value))
-    # The kernels write the kept keys alone.
-    return (dq, dk, dv) if saved.keep is None else (dq, dk.zero_(), dv.zero_())
+def empty_gradients(program: Recorder, saved: Saved) -> list[torch.Tensor]:
+    gradients = list(map(program.empty_like, (saved.operands.query, saved.value, saved.value)))
+    for each in gradients[1:] if saved.keep is not None else ():  # only kept keys are written
+        program.call(torch.Tensor.zero_, each)
+    return gradients

@@ -5,7 +5,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.forward import hopper_schedule
 from attnsel.kernels.forward.hopper_items import GROUPS, ROWS, Sizes, keys_of, locate, row_pointers
 from attnsel.kernels.forward.hopper_query import QUERY_LAYOUT, quantise_query, shared_rotation
@@ -14,6 +13,7 @@ from attnsel.kernels.forward.hopper_tile import LOGITS_LAYOUT, ROW_LAYOUT, N, at
 from attnsel.kernels.forward.quantise import Operands, wide_strides
 from attnsel.kernels.forward.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
 from attnsel.kernels.hopper_ring import barriers, descriptor, next_stage, sync_warps, tma_load
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.rotation import QUERY_NORM_LIMIT
 
 WARP_LAYOUT = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))
@@ -239,6 +239,7 @@ def _fwd_kernel(
 
 def attend(
     sm_count: int,
+    program: Recorder,
     operands: Operands,
     output: torch.Tensor,
     lse: torch.Tensor | None,
@@ -246,7 +247,7 @@ def attend(
     lists: TileLists | None,
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
-    query, log2_scale, key, key_scale, value, *others, _, types, _, _ = operands
+    query, key, value = operands.query, operands.key, operands.value
     dim = key.shape[1]
     plan = hopper_schedule.schedule(batch * heads, query_length, sm_count)
     programs = min(plan.items, sm_count)
@@ -255,15 +256,14 @@ def attend(
         plan = hopper_schedule.Schedule(programs, batch * heads, GROUPS.value)
     value_rows = N.value * dim // value.shape[1]
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
-    launch(
+    program.launch(
         _fwd_kernel,
-        (programs, 1),
-        (types, lse is None, lists is None),
-        (query, log2_scale, descriptor(key, N.value), key_scale, descriptor(value, value_rows),
-         *others, output, lse, *(lists or [None] * 3), heads, query_length, *plan,
-         *wide_strides(query), *wide_strides(output)),
-        (head_dim, causal, stages),
-        fuse=False,  # a tile's best score must round the same way at each use
-        num_warps=4,
-        maxnreg=128,
+        (programs,),
+        query, operands.log2_scale, descriptor(key, N.value), operands.key_scale,
+        descriptor(value, value_rows), operands.value_affine, operands.key_counts,
+        operands.kv_heads, operands.key_length, operands.tiles,
+        output, lse, *(lists or [None] * 3), heads, query_length, *plan,
+        *wide_strides(query), *wide_strides(output),
+        HEAD_DIM=head_dim, CAUSAL=causal, STAGES=stages, num_warps=4, maxnreg=128,
+        enable_fp_fusion=False,  # a tile's best score must round the same way at each use
     )  # fmt: skip

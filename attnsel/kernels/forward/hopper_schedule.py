@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 GROUP_ROWS = 64
@@ -19,7 +18,6 @@ class Schedule(NamedTuple):
     narrow_groups: int
 
 
-@functools.lru_cache(maxsize=1024)
 def schedule(batch_heads: int, query_length: int, sm_count: int) -> Schedule:
     """Spread a mostly empty last round over more multiprocessors where that ends sooner."""
 

@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 
-from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.forward.portable_weights import LOG2_INT8_STEP, narrow_weights
 from attnsel.kernels.forward.quantise import Operands, wide_strides
 from attnsel.kernels.forward.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
@@ -24,6 +23,7 @@ from attnsel.kernels.numerics import (
     to_half,
     to_int8,
 )
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.rotation import rotate, rotation_matrix, row_steps
 from attnsel.kernels.scheme import Scheme, ValueFormat
 
@@ -296,27 +296,26 @@ def _fwd_kernel(
 
 
 def attend(
+    program: Recorder,
     operands: Operands,
     output: torch.Tensor,
     lse: torch.Tensor | None,
     causal: bool,
-    lists: TileLists | None = None,
+    lists: TileLists | None,
     *,
     formats: Scheme,
     shape: Tiling,
 ) -> None:
     batch, heads, query_length, head_dim = output.shape
-    *stored, types, _, _ = operands
     log2_peak = math.log2(formats.weight_peak) + LOG2_INT8_STEP * (formats.values == "int8")
-    strides = (*wide_strides(operands.query), *wide_strides(output))
-    launch(
+    program.launch(
         _fwd_kernel,
-        (batch * heads * -(-query_length // shape.rows), 1),
-        (types, lse is None, lists is None),
-        (*stored, output, lse, *(lists or [None] * 3), heads, query_length, *strides),
-        (head_dim, operands.key.shape[1], shape.rows, formats.keys_per_tile, shape.channels,
-         shape.halves, causal, log2_peak, formats.fp16_accumulation),
-        fuse=False,  # a tile's best score must round the same way at each use
-        num_warps=shape.warps,
-        num_stages=shape.stages,
+        (batch * heads * -(-query_length // shape.rows),),
+        *operands[:-1], output, lse, *(lists or [None] * 3), heads, query_length,
+        *wide_strides(operands.query), *wide_strides(output),
+        HEAD_DIM=head_dim, D=operands.key.shape[1], ROWS=shape.rows, N=formats.keys_per_tile,
+        CHANNELS=shape.channels, HALVES=shape.halves, CAUSAL=causal, LOG2_PEAK=log2_peak,
+        FP16_ACCUMULATION=formats.fp16_accumulation,
+        num_warps=shape.warps, num_stages=shape.stages,
+        enable_fp_fusion=False,  # a tile's best score must round the same way at each use
     )  # fmt: skip

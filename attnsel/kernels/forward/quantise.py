@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 
 from attnsel.kernels import scheme
-from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.forward.channel_statistics import CHANNELS, CHUNKS, channel_statistics
 from attnsel.kernels.forward.quantise_kernel import quantise_keys_and_values
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import Scheme
 
 _PROGRAMS = 528  # about this many share the second pass, and each loops over its share of tiles
 _DTYPES = {"float16": torch.float16, "e4m3": torch.float8_e4m3fn, "int8": torch.int8}
+
+
+class Statistics(NamedTuple):
+    partials: torch.Tensor
+    order: torch.Tensor | None  # int32 [B, Sk]: the kept keys, first
+    counts: torch.Tensor | None
+    samples: int  # the keys in K's sum, without a mask
 
 
 class Operands(NamedTuple):
@@ -31,16 +37,7 @@ class Operands(NamedTuple):
     key_length: int
     tiles: int
     value_offsets: torch.Tensor | None  # int32 [B * Hkv * tiles, D], to add to each tile's INT8 P.V
-    types: Hashable  # for `launch`
-    statistics: torch.Tensor  # `channel_statistics`' Partials
-    order: torch.Tensor | None  # int32 [B, Sk]: the kept keys, first
-
-
-class Statistics(NamedTuple):
-    partials: torch.Tensor
-    order: torch.Tensor | None
-    counts: torch.Tensor | None
-    samples: int  # the keys in K's sum, without a mask
+    statistics: Statistics
 
 
 class Sorting(NamedTuple):
@@ -57,38 +54,30 @@ def wide_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
     return batch // 8, head // 8, row // 8
 
 
-def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    batch, head, row, channel = tensor.stride()
-    if channel == 1 and (batch | head | row) % 8 == 0 and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def measure(key: torch.Tensor, value: torch.Tensor, keep: torch.Tensor | None) -> Statistics:
-    """The first pass, over aligned [B, H, S, D] inputs. `keep` is a bool [B or 1, Sk]."""
+def measure(
+    program: Recorder, key: torch.Tensor, value: torch.Tensor, keep: torch.Tensor | None
+) -> Statistics:
+    """The first pass, over [B, H, S, D] inputs. `keep` is a bool [B or 1, ..., Sk]."""
     batch, kv_heads, key_length, head_dim = key.shape
-    dim, empty = scheme.padded_head_dim(head_dim), key.new_empty
+    dim = scheme.padded_head_dim(head_dim)
     order, counts, keep_batch, stride = None, None, 0, scheme.key_sample_stride(key_length)
     if keep is not None:
-        if keep.stride(1) != 1 or keep.data_ptr() % 16:
-            keep = keep.clone(memory_format=torch.contiguous_format)
-        order = empty((batch, key_length), dtype=torch.int32)
-        counts, keep_batch = empty(batch, dtype=torch.int32), keep.stride(0) * (len(keep) > 1)
+        order = program.empty(torch.int32, batch, key_length)
+        counts, keep_batch = program.empty(torch.int32, batch), key_length * (len(keep) > 1)
         stride = 1  # a sample could miss every kept key
-    partials = empty((batch * kv_heads, 3, CHUNKS.value, dim), dtype=torch.float32)
-    launch(
+    partials = program.empty(torch.float32, batch * kv_heads, 3, CHUNKS.value, dim)
+    program.launch(
         channel_statistics,
         (batch * kv_heads * dim // CHANNELS.value, CHUNKS.value + (keep is not None)),
-        (key.device, key.dtype, keep is None),
-        (keep, keep_batch, stride, order, counts, key, value, kv_heads, key_length,
-         *wide_strides(key), *wide_strides(value), partials),
-        (head_dim, dim),
-        num_warps=2,
+        keep, keep_batch, stride, order, counts, key, value, kv_heads, key_length,
+        *wide_strides(key), *wide_strides(value), partials,
+        HEAD_DIM=head_dim, D=dim, num_warps=2,
     )  # fmt: skip
     return Statistics(partials, order, counts, -(-key_length // stride))
 
 
 def write_tiles(
+    program: Recorder,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -108,32 +97,29 @@ def write_tiles(
         sources.append((None, sorting.key_means, sorting.value_means, summary_tiles))
         tiles += summary_tiles
 
-    all_tiles, empty = batch_heads * tiles, query.new_empty
-    key_int8 = empty((all_tiles * tile_keys, dim), dtype=torch.int8)
+    all_tiles, empty = batch_heads * tiles, program.empty
+    key_int8 = empty(torch.int8, all_tiles * tile_keys, dim)
     shape = key_int8.shape if formats.values == "float16" else (all_tiles * dim, tile_keys)
-    narrow_value = empty(shape, dtype=_DTYPES[formats.values])
-    key_scale = empty(all_tiles, dtype=torch.float32)
-    affine = empty((batch_heads, 2, dim), dtype=torch.float32)
-    offsets = empty((all_tiles, dim), dtype=torch.int32) if formats.values == "int8" else None
+    narrow_value = empty(_DTYPES[formats.values], *shape)
+    key_scale, affine = empty(torch.float32, all_tiles), empty(torch.float32, batch_heads, 2, dim)
+    offsets = empty(torch.int32, all_tiles, dim) if formats.values == "int8" else None
     tensors = (key_int8, key_scale, narrow_value, affine)
-    types = (query.device, query.dtype, formats.values, counts is None)
     for are_summaries, (rows, keys, values, own_tiles) in enumerate(sources):
-        launch(
+        program.launch(
             quantise_keys_and_values,
             (2 * batch_heads, max(1, min(own_tiles, _PROGRAMS // (2 * batch_heads)))),
-            types,
-            (rows, counts, keys, values, kv_heads, key_length, *wide_strides(keys),
-             *wide_strides(values), partials, *tensors, offsets, tiles, samples),
-            (head_dim, dim, tile_keys, formats.value_peak, formats.integer_softmax,
-             sorting is not None, bool(are_summaries)),
+            rows, counts, keys, values, kv_heads, key_length,
+            *wide_strides(keys), *wide_strides(values), partials, *tensors, offsets, tiles, samples,
+            HEAD_DIM=head_dim, D=dim, N=tile_keys, VALUE_PEAK=formats.value_peak,
+            BOUNDED=formats.integer_softmax, SORTED=sorting is not None,
+            SUMMARIES=bool(are_summaries),
         )  # fmt: skip
     sizes = (kv_heads, key_length, tiles)
-    return Operands(
-        query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, types, partials, order
-    )
+    return Operands(query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, found)
 
 
 def quantise(
+    program: Recorder,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -141,25 +127,20 @@ def quantise(
     scale: float,
     formats: Scheme,
 ) -> Operands:
-    """Quantise [B, H, S, D] inputs, dropping the keys that `keep` [B or 1, Sk] hides."""
-    query, key, value = aligned(query), aligned(key), aligned(value)
-    return write_tiles(query, key, value, measure(key, value, keep), scale, formats)
+    """Quantise [B, H, S, D] inputs, dropping the keys that `keep` hides."""
+    found = measure(program, key, value, keep)
+    return write_tiles(program, query, key, value, found, scale, formats)
 
 
-def key_means(operands: Operands) -> torch.Tensor:
+def key_means(program: Recorder, operands: Operands) -> torch.Tensor:
     """[B, Hkv, head dim]: what centring took from K."""
-    query, length, counts = operands.query, operands.key_length, operands.key_counts
-    sums = (
-        operands.statistics[:, 0, :, : query.shape[3]].sum(1).view(len(query), -1, query.shape[3])
-    )
-    if counts is None:
-        return sums * (length / -(-length // scheme.key_sample_stride(length)))
-    return sums * (length / counts.clamp_min(1).float())[:, None, None]
+    found, length = operands.statistics, operands.key_length
+    batch, _, _, head_dim = operands.query.shape
 
+    def compute(means: torch.Tensor, sums: torch.Tensor, counts: torch.Tensor | None) -> None:
+        samples = found.samples if counts is None else counts.clamp_min(1).float()[:, None, None]
+        torch.mul(sums.sum(1).view_as(means), length / samples, out=means)
 
-def removed_logits(operands: Operands) -> torch.Tensor:
-    """[B, H, Sq]: what centring K took from each row's logits, in log2 units."""
-    query = operands.query
-    means = key_means(operands).repeat_interleave(query.shape[1] // operands.kv_heads, 1)
-    # Not a matrix product, which autocast or TF32 would round.
-    return (query * means[:, :, None]).sum(3) * operands.log2_scale
+    means = program.empty(torch.float32, batch, operands.kv_heads, head_dim)
+    program.call(compute, means, found.partials[:, 0, :, :head_dim], found.counts)
+    return means

@@ -1,24 +1,21 @@
-"""The kernel variants that each GPU may run, and the check that one must pass first."""
+"""The variants of the forward that each GPU may run."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from attnsel.core.advice.messages import one_line
 from attnsel.kernels.forward import hopper_schedule, portable
-from attnsel.kernels.forward.quantise import Operands, quantise, removed_logits
-from attnsel.kernels.forward.tile_lists import TileLists
+from attnsel.kernels.forward.quantise import key_means, quantise
 from attnsel.kernels.numerics import TRITON
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import LOG2_E, Scheme, ValueFormat, padded_head_dim
 
-# A sound kernel is within 0.05 on the check's inputs, and a miscompiled one is nowhere near.
-TOLERANCE = 0.08
 HOPPER = "Hopper kernel"
 _FP8_ACCUMULATES_IN_FP16 = TRITON >= (3, 5)
 
@@ -36,37 +33,43 @@ class GpuInfo(NamedTuple):
 
 class Variant(NamedTuple):
     name: str
+    gpu: GpuInfo
     formats: Scheme
-    attend: Callable[[Operands, torch.Tensor, torch.Tensor | None, bool, TileLists | None], None]
+    attend: Callable[..., None]
     """Fills the output, and if it is given a tensor for it, log2 of each row's sum of P."""
     block_rows: int
 
-    def __call__(
+    def forward(
         self,
+        program: Recorder,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
         keep: torch.Tensor | None,
+        *,
         causal: bool,
         scale: float,
-        lse: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """`lse`, a contiguous float32 [B, H, Sq], is filled with each row's log-sum-exp."""
-        output = empty_output(query)
-        operands = quantise(query, key, value, keep, scale, self.formats)
-        self.attend(operands, output, lse, causal, None)
-        if lse is not None:
-            lse += removed_logits(operands) - math.log2(self.formats.weight_peak)
-            lse /= LOG2_E
-        return output
+        lse: Literal["none", "natural", "for the backward"] = "none",
+    ) -> list[torch.Tensor]:
+        """The launcher. The backward's log-sum-exp is in log2 units, with K centred."""
+        output = program.empty_like(query)
+        sums = None if lse == "none" else program.empty(torch.float32, *query.shape[:3])
+        operands = quantise(program, query, key, value, keep, scale, self.formats)
+        self.attend(program, operands, output, sums, causal, None)
+        if lse == "natural":
+            means, peak = key_means(program, operands), self.formats.weight_peak
+            program.call(_to_natural_log, sums, query, means, operands.log2_scale, peak)
+        return [output] if sums is None else [output, sums]
 
 
-def empty_output(query: torch.Tensor) -> torch.Tensor:
-    """In the query's order of heads and rows, so that merging the heads copies nothing."""
-    batch, heads, length, head_dim = query.shape
-    if query.stride(1) < query.stride(2):
-        return query.new_empty(batch, length, heads, head_dim).transpose(1, 2)
-    return query.new_empty(query.shape)
+def _to_natural_log(
+    lse: torch.Tensor, query: torch.Tensor, means: torch.Tensor, log2_scale: float, peak: float
+) -> None:
+    """With what centring K took from each row's logits put back."""
+    means = means.repeat_interleave(query.shape[1] // means.shape[1], 1)
+    # Not a matrix product, which autocast or TF32 would round.
+    lse += (query * means[:, :, None]).sum(3) * log2_scale - math.log2(peak)
+    lse /= LOG2_E
 
 
 def _portable(gpu: GpuInfo, dim: int, values: ValueFormat, fp16_accumulation: bool) -> Variant:
@@ -74,7 +77,7 @@ def _portable(gpu: GpuInfo, dim: int, values: ValueFormat, fp16_accumulation: bo
     formats = Scheme(values, shape.keys, fp16_accumulation)
     name = "portable kernel, float16 sums" if fp16_accumulation else "portable kernel"
     attend = functools.partial(portable.attend, formats=formats, shape=shape)
-    return Variant(name, formats, attend, shape.rows)
+    return Variant(name, gpu, formats, attend, shape.rows)
 
 
 def _hopper(gpu: GpuInfo, values: ValueFormat) -> Variant:
@@ -84,7 +87,9 @@ def _hopper(gpu: GpuInfo, values: ValueFormat) -> Variant:
         hopper.attend(gpu.sm_count, *arguments)
 
     formats = Scheme(values, 128, integer_softmax=values == "e4m3")
-    return Variant(HOPPER, formats, attend, hopper_schedule.GROUPS * hopper_schedule.GROUP_ROWS)
+    return Variant(
+        HOPPER, gpu, formats, attend, hopper_schedule.GROUPS * hopper_schedule.GROUP_ROWS
+    )
 
 
 def variants(gpu: GpuInfo, head_dim: int, values: ValueFormat) -> list[Variant]:
@@ -106,96 +111,3 @@ def gpu_of(device: torch.device) -> GpuInfo:
     properties = torch.cuda.get_device_properties(device)
     capability = (properties.major, properties.minor)
     return GpuInfo(properties.name, capability, properties.multi_processor_count)
-
-
-class KernelKey(NamedTuple):
-    """Everything that a kernel is compiled for."""
-
-    device: torch.device
-    dtype: torch.dtype
-    head_dim: int
-    values: ValueFormat
-    causal: bool
-    masked: bool
-    lse: bool = False
-
-
-def device_of(device: torch.device) -> torch.cuda.device:
-    """Triton launches on the current device."""
-    return torch.cuda.device(device if device.type == "cuda" else -1)
-
-
-def seeded_call(
-    kernel_key: KernelKey,
-) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None, float, torch.Tensor]:
-    """On the CPU: a small q, k and v, the keys to keep, the scale, and the scores in float64."""
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (
-        torch.randn(1, 2, length, kernel_key.head_dim, generator=generator, device="cpu").to(
-            kernel_key.dtype
-        )
-        for length in (200, 333, 333)
-    )
-    keep = torch.arange(333, device="cpu")[None] % 5 != 2
-    scale = kernel_key.head_dim**-0.5
-    scores = query.double() @ key.double().mT * scale
-    if kernel_key.masked:
-        scores.masked_fill_(~keep, float("-inf"))
-    if kernel_key.causal:
-        scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), float("-inf"))
-    return (query, key, value), keep if kernel_key.masked else None, scale, scores
-
-
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    return (actual.cpu() - expected).square().sum().sqrt() / expected.square().sum().sqrt()
-
-
-def _error_against_float64(variant: Variant, kernel_key: KernelKey) -> float:
-    tensors, keep, scale, scores = seeded_call(kernel_key)
-    expected = scores.softmax(-1) @ tensors[2].double()
-    query, key, value = (x.to(kernel_key.device) for x in tensors)
-    keep = None if keep is None else keep.to(kernel_key.device)
-    lse = query.new_empty(query.shape[:3], dtype=torch.float32) if kernel_key.lse else None
-    actual = variant(query, key, value, keep, kernel_key.causal, scale, lse)
-    errors = [relative_error(actual, expected)]
-    if lse is not None:  # its difference is the relative error of the row's sum
-        errors.append((lse.cpu() - scores.logsumexp(-1)).square().mean().sqrt())
-    return float(torch.stack(errors).max())
-
-
-class _Named(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
-_Choice = TypeVar("_Choice", bound=_Named)
-
-
-def first_sound(
-    choices: Sequence[_Choice],
-    error_of: Callable[[_Choice, KernelKey], float],
-    kernel_key: KernelKey,
-) -> tuple[_Choice | None, tuple[str, ...]]:
-    """The first that compiles and is right on this device, and why not those before it."""
-    if kernel_key.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("attnsel: run this call once before capturing it in a CUDA graph.")
-    failures = []
-    for choice in choices:
-        try:
-            with device_of(kernel_key.device):
-                error = error_of(choice, kernel_key)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:
-            failures.append(f"the {choice.name} failed with {one_line(failure)}")
-            continue
-        if error < TOLERANCE:
-            return choice, tuple(failures)
-        failures.append(f"the {choice.name} had a relative error of {error:.2f} against float64")
-    return None, tuple(failures)
-
-
-@functools.cache
-def verified_variant(kernel_key: KernelKey) -> tuple[Variant | None, tuple[str, ...]]:
-    choices = variants(gpu_of(kernel_key.device), kernel_key.head_dim, kernel_key.values)
-    return first_sound(choices, _error_against_float64, kernel_key)

@@ -1,16 +1,15 @@
 """Sorting each head's queries and keys by their nearest centroid, so that a tile's are alike."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.forward.quantise import Statistics
-from attnsel.kernels.forward.variants import gpu_of
+from attnsel.kernels.forward.variants import GpuInfo
 from attnsel.kernels.numerics import bound
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import padded_head_dim
 from attnsel.kernels.sparse import centroids, scheme
 from attnsel.kernels.sparse.byte_sort import BINS, CHUNK, place_tokens
@@ -39,13 +38,11 @@ class Sorted(NamedTuple):
     moments: torch.Tensor
     roomy: bool
     """Whether shared memory holds several stages of a loop's loads."""
-    types: Hashable
-    """For `launch`. It has the sizes, as Triton always specialises on what `strided` returns."""
 
     @property
-    def dims(self) -> tuple[int, int]:
-        """The head dim, and the same padded."""
-        return self.query.shape[3], padded_head_dim(self.query.shape[3])
+    def dims(self) -> dict[str, int]:
+        """The head dim, and the same padded, as the kernels name them."""
+        return {"HEAD_DIM": self.query.shape[3], "D": padded_head_dim(self.query.shape[3])}
 
 
 @triton.jit(do_not_specialize=["Keep", "keep_batch", "side", "length", "longest"])
@@ -117,22 +114,24 @@ def _bin_tokens(
 
 
 def _orders(
-    scores: torch.Tensor, lengths: tuple[int, int], outliers: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    (slots, longest), types, empty = scores.shape, scores.device, scores.new_empty
+    program: Recorder, scores: torch.Tensor, lengths: tuple[int, int], outliers: int
+) -> list[torch.Tensor]:
+    slots, longest = scores.shape
     chunks = -(-longest // CHUNK.value)
     binned = (
-        empty((slots, chunks, CHUNK.value), dtype=torch.uint8),
-        empty(slots, chunks, BINS.value),
+        program.empty(torch.uint8, slots, chunks, CHUNK.value),
+        program.empty(torch.int32, slots, chunks, BINS.value),
     )
     arguments = (*binned, scores, outliers / longest, longest)
-    launch(_bin_tokens, (slots, -(-chunks // 8)), types, arguments, (), num_warps=8)
-    orders = empty(slots // 2, lengths[0]), empty(slots // 2, lengths[1])
-    launch(place_tokens, (slots, chunks), types, (*orders, *binned, *lengths), (), num_warps=2)
+    program.launch(_bin_tokens, (slots, -(-chunks // 8)), *arguments, num_warps=8)
+    orders = [program.empty(torch.int32, slots // 2, length) for length in lengths]
+    program.launch(place_tokens, (slots, chunks), *orders, *binned, *lengths, num_warps=2)
     return orders
 
 
 def sort_tokens(
+    program: Recorder,
+    gpu: GpuInfo,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -140,37 +139,35 @@ def sort_tokens(
     found: Statistics,
     outliers: int,
 ) -> Sorted:
-    gpu = gpu_of(query.device)
     batch, heads, _, head_dim = query.shape
     roomy = gpu.has_wgmma and head_dim <= 128
     lengths = (query.shape[2], key.shape[2])
     dim, slots = padded_head_dim(head_dim), 2 * batch * heads
-    count, longest, empty = scheme.centroid_count(dim), max(lengths), query.new_empty
+    count, longest = scheme.centroid_count(dim), max(lengths)
 
-    layouts = ((x.shape, x.stride()) for x in (query, key, value))
-    types = (query.device, query.dtype, keep is None, *layouts)
-
-    samples = empty((slots, scheme.SAMPLED_TOKENS, dim))
-    moments = empty((slots, centroids.CHUNKS.value, 2, dim), dtype=torch.float32)
-    launch(
-        centroids.sample_tokens, moments.shape[:2], types,
-        (samples, moments, strided(query), strided(key), found.order, found.counts, *lengths),
-        (head_dim, dim),
+    samples = program.empty(query.dtype, slots, scheme.SAMPLED_TOKENS, dim)
+    moments = program.empty(torch.float32, slots, centroids.CHUNKS.value, 2, dim)
+    program.launch(
+        centroids.sample_tokens, moments.shape[:2],
+        samples, moments, strided(query), strided(key), found.order, found.counts, *lengths,
+        HEAD_DIM=head_dim, D=dim,
     )  # fmt: skip
-    probes = query.new_zeros((slots, 2, count, dim), dtype=torch.bfloat16)
-    launch(
-        centroids.describe_sample, (slots, 2), types, (probes, samples, moments),
-        (count.bit_length() - 1, dim), num_warps=8, num_stages=2 if dim < 256 else 1,
+    probes = program.empty(torch.bfloat16, slots, 2, count, dim)
+    if count != dim:  # the rare directions are a square, which then leaves a margin
+        program.call(torch.Tensor.zero_, probes)
+    program.launch(
+        centroids.describe_sample, (slots, 2), probes, samples, moments,
+        LEVELS=count.bit_length() - 1, D=dim, num_warps=8, num_stages=2 if dim < 256 else 1,
     )  # fmt: skip
 
-    scores = empty((slots, longest), dtype=torch.int32)
+    scores = program.empty(torch.int32, slots, longest)
     for side, (x, mask) in enumerate([(query, None), (key, keep)]):
         keep_batch = lengths[1] * (mask is not None and len(mask) > 1)
-        launch(
-            _score_tokens, (slots // 2, max(1, 4 * gpu.sm_count // slots)), (types, side),
-            (scores, strided(x), mask, probes, moments, keep_batch, side, lengths[side], longest),
-            (count, head_dim, dim),
+        program.launch(
+            _score_tokens, (slots // 2, max(1, 4 * gpu.sm_count // slots)),
+            scores, strided(x), mask, probes, moments, keep_batch, side, lengths[side], longest,
+            C=count, HEAD_DIM=head_dim, D=dim,
             num_warps=8 if dim == 256 else 4, num_stages=3 if roomy else 1 + (dim < 256),
         )  # fmt: skip
-    orders = _orders(scores, lengths, outliers)
-    return Sorted(query, key, value, *orders, found.counts, moments, roomy, types)
+    query_order, key_order = _orders(program, scores, lengths, outliers)
+    return Sorted(query, key, value, query_order, key_order, found.counts, moments, roomy)

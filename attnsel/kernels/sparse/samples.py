@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.numerics import bound
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.sparse import scheme
 from attnsel.kernels.sparse.order import Sorted
 from attnsel.kernels.sparse.scheme import Shape
@@ -100,24 +100,25 @@ def _tiling(roomy: bool, dim: int, tile_keys: int | None) -> tuple[int, int, int
 
 
 def _in_parts(
-    tokens: Sorted, log2_scale: float, samples: range, tile_keys: int | None
+    program: Recorder, tokens: Sorted, log2_scale: float, samples: range, tile_keys: int | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """With `tile_keys`, the rows that choose, by tile. Without, the rows that check, by span."""
-    query, key, value, query_order, key_order, counts, *_ = tokens
-    dim, size, empty = tokens.dims[1], tile_keys or 64, query.new_empty
+    query, key, counts = tokens.query, tokens.key, tokens.key_counts
+    dim, size = tokens.dims["D"], tile_keys or 64
     tiles = -(-key.shape[2] // size)
-    sizes = (len(query_order), len(samples), tiles if tile_keys else _SPANS)
-    outputs = empty((*sizes, dim), dtype=torch.bfloat16 if tile_keys else torch.float32)
-    masses = empty(sizes, dtype=torch.float32)
-    summaries = torch.empty_like(masses) if tile_keys else None
+    sizes = (len(tokens.query_order), len(samples), tiles if tile_keys else _SPANS)
+    outputs = program.empty(torch.bfloat16 if tile_keys else torch.float32, *sizes, dim)
+    masses = program.empty(torch.float32, *sizes)
+    summaries = program.empty(torch.float32, *sizes) if tile_keys else None
     rows, warps, stages = _tiling(tokens.roomy, dim, tile_keys)
     needs_order = tile_keys is not None or counts is not None
-    launch(
-        _attend_in_parts, (len(samples) // rows, _SPANS, sizes[0]), tokens.types,
-        (outputs, masses, summaries, strided(query), strided(key), strided(value),
-         query_order, key_order if needs_order else None, counts, log2_scale,
-         query.shape[2], key.shape[2], samples.start, sizes[2], -(-tiles // _SPANS)),
-        (1 if tile_keys else 3, rows, size, *tokens.dims), num_warps=warps, num_stages=stages,
+    program.launch(
+        _attend_in_parts, (len(samples) // rows, _SPANS, sizes[0]),
+        outputs, masses, summaries, strided(query), strided(key), strided(tokens.value),
+        tokens.query_order, tokens.key_order if needs_order else None, counts, log2_scale,
+        query.shape[2], key.shape[2], samples.start, sizes[2], -(-tiles // _SPANS),
+        QUARTER=1 if tile_keys else 3, ROWS=rows, N=size, **tokens.dims,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return outputs, masses, summaries
 
@@ -175,29 +176,38 @@ def _try_densities(
     tl.store(Errors + (batch_head * SAMPLE_ROWS + sample) * DENSITIES + rungs, tl.sum(acc * acc, 1))
 
 
+@triton.jit
+def _sum_rows(Sums: tl.tensor, Errors: tl.tensor) -> None:
+    batch_head, rungs = tl.program_id(0).to(tl.int64), tl.arange(0, DENSITIES)
+    rows = batch_head * SAMPLE_ROWS + tl.arange(0, SAMPLE_ROWS)
+    errors = tl.load(Errors + rows[:, None] * DENSITIES + rungs[None, :])
+    tl.store(Sums + batch_head * DENSITIES + rungs, tl.sum(errors, 0))
+
+
 def errors_by_density(
-    tokens: Sorted, ranking: Ranking, log2_scale: float, shape: Shape
+    program: Recorder, tokens: Sorted, ranking: Ranking, log2_scale: float, shape: Shape
 ) -> torch.Tensor:
     """[B * H, densities]: the rows' squared error. In the last place, their squared size."""
     batch_heads, _, tiles = ranking.worth.shape
-    sizes = (batch_heads, scheme.SAMPLE_ROWS, scheme.DENSITIES)
-    errors = ranking.worth.new_empty(sizes, dtype=torch.float32)
+    errors = program.empty(torch.float32, batch_heads, scheme.SAMPLE_ROWS, scheme.DENSITIES)
     at_once = 2 * shape.tile_keys  # their parts take as much memory as k and v
     for first in range(0, scheme.SAMPLE_ROWS, at_once):
-        parts = _in_parts(tokens, log2_scale, range(first, first + at_once), shape.tile_keys)
-        launch(
-            _try_densities, (at_once, batch_heads), tokens.types,
-            (errors, *parts, strided(ranking.value_means), ranking.worth, ranking.thresholds,
-             tokens.key_counts, tokens.query.shape[2], tokens.key.shape[2], first, tiles),
-            (shape.block_rows, shape.tile_keys, *tokens.dims), num_stages=2,
+        rows = range(first, first + at_once)
+        parts = _in_parts(program, tokens, log2_scale, rows, shape.tile_keys)
+        program.launch(
+            _try_densities, (at_once, batch_heads),
+            errors, *parts, strided(ranking.value_means), ranking.worth, ranking.thresholds,
+            tokens.key_counts, tokens.query.shape[2], tokens.key.shape[2], first, tiles,
+            ROWS=shape.block_rows, N=shape.tile_keys, **tokens.dims, num_stages=2,
         )  # fmt: skip
-        del parts  # before the next are made
-    return errors.sum(1)
+    sums = program.empty(torch.float32, batch_heads, scheme.DENSITIES)
+    program.launch(_sum_rows, (batch_heads,), sums, errors)
+    return sums
 
 
 @triton.jit(do_not_specialize=["query_length"])
 def _compare_rows(
-    Norms: tl.tensor,  # [2, B * H * SAMPLE_ROWS]: of the error, and of the exact row
+    Squares: tl.tensor,  # [2, B * H * SAMPLE_ROWS]: of the error, and of the exact row
     Outputs: tl.tensor,
     Masses: tl.tensor,
     Out: tl.tuple,
@@ -217,19 +227,42 @@ def _compare_rows(
     QueryOrder += batch_head * query_length
     actual = load_sorted(Out, QueryOrder, batch_head, place, query_length, HEAD_DIM, D)
     difference = actual.to(tl.float32) - exact[None, :]
-    tl.store(Norms + index, tl.sqrt(tl.sum(difference * difference)))
-    tl.store(Norms + tl.num_programs(0) + index, tl.sqrt(tl.sum(exact * exact, 0) + 1e-32))
+    tl.store(Squares + index, tl.sum(difference * difference))
+    tl.store(Squares + tl.num_programs(0) + index, tl.sum(exact * exact, 0) + 1e-32)
 
 
-def error_of(output: torch.Tensor, tokens: Sorted, log2_scale: float) -> torch.Tensor:
-    """The relative error of all heads together, on other rows than those that chose."""
-    outputs, masses, _ = _in_parts(tokens, log2_scale, range(scheme.SAMPLE_ROWS), None)
-    norms = masses.new_empty(2, len(masses) * scheme.SAMPLE_ROWS)
-    launch(
-        _compare_rows, norms.shape[1:], tokens.types,
-        (norms, outputs, masses, strided(output), tokens.query_order, output.shape[2]),
-        (_SPANS, *tokens.dims), num_warps=1,
+@triton.jit
+def _total(X: tl.tensor, count: tl.tensor) -> tl.tensor:
+    sums = tl.zeros([4096], tl.float32)
+    for first in range(0, bound(count), 4096):
+        places = first + tl.arange(0, 4096)
+        sums += tl.load(X + places, places < count, other=0.0)
+    return tl.sum(sums, 0)
+
+
+@triton.jit(do_not_specialize=["blocks", "rows"])
+def _sum_up(
+    Measured: tl.tensor, Densities: tl.tensor, Squares: tl.tensor, blocks: tl.int32, rows: tl.int32
+) -> None:
+    tl.store(Measured, _total(Densities, blocks) / blocks)
+    tl.store(Measured + 1, tl.sqrt(_total(Squares, rows) / _total(Squares + rows, rows)))
+
+
+def density_and_error(
+    program: Recorder,
+    output: torch.Tensor,
+    tokens: Sorted,
+    densities: torch.Tensor,
+    log2_scale: float,
+) -> torch.Tensor:
+    """Float32 [2], of all heads together. The error is of other rows than those that chose."""
+    outputs, masses, _ = _in_parts(program, tokens, log2_scale, range(scheme.SAMPLE_ROWS), None)
+    rows = len(masses) * scheme.SAMPLE_ROWS
+    squares, measured = program.empty(torch.float32, 2, rows), program.empty(torch.float32, 2)
+    program.launch(
+        _compare_rows, (rows,),
+        squares, outputs, masses, strided(output), tokens.query_order, output.shape[2],
+        SPANS=_SPANS, **tokens.dims, num_warps=1,
     )  # fmt: skip
-    totals: torch.Tensor = torch.linalg.vector_norm(norms, dim=1)
-    error, size = totals.unbind()
-    return error / size
+    program.launch(_sum_up, (1,), measured, densities, squares, len(densities), rows, num_warps=8)
+    return measured

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from attnsel.kernels.direct_launch import launch
 from attnsel.kernels.forward.tile_lists import HEADER, TileLists
 from attnsel.kernels.numerics import bound, to_half
+from attnsel.kernels.program import Recorder
 from attnsel.kernels.sparse import scheme
 from attnsel.kernels.sparse.centroids import moments
 from attnsel.kernels.sparse.order import Sorted
@@ -182,34 +182,36 @@ def _find_thresholds(
     tl.store(Thresholds + batch_head * tl.num_programs(1) + rung, found)
 
 
-def rank(tokens: Sorted, log2_scale: float, shape: Shape, density: float | None) -> Ranking:
+def rank(
+    program: Recorder, tokens: Sorted, log2_scale: float, shape: Shape, density: float | None
+) -> Ranking:
     """With thresholds for `density`, or else for each of the densities that a head may try."""
-    query, key, value, query_order, key_order, counts, *_ = tokens
+    query, key, counts = tokens.query, tokens.key, tokens.key_counts
     (batch, heads, query_length, head_dim), key_length = query.shape, key.shape[2]
     blocks, tiles = -(-query_length // shape.block_rows), -(-key_length // shape.tile_keys)
-    key_means, value_means = (query.new_empty(batch, heads, tiles, head_dim) for _ in range(2))
-    spreads = query.new_empty(batch * heads, tiles, 2, dtype=torch.float32)
-    launch(
-        _summarise, (spreads.numel(),), tokens.types,
-        (key_means, value_means, spreads, strided(key), strided(value), key_order, counts,
-         tokens.moments, key_length, tiles),
-        (shape.tile_keys, *tokens.dims), num_warps=1,
+    means = [program.empty(query.dtype, batch, heads, tiles, head_dim) for _ in range(2)]
+    spreads = program.empty(torch.float32, batch * heads, tiles, 2)
+    program.launch(
+        _summarise, (spreads.numel(),),
+        *means, spreads, strided(key), strided(tokens.value), tokens.key_order, counts,
+        tokens.moments, key_length, tiles,
+        N=shape.tile_keys, **tokens.dims, num_warps=1,
     )  # fmt: skip
-    worth = query.new_empty(batch * heads, blocks, tiles, dtype=torch.int32)
-    launch(
-        _rank, (batch * heads * blocks,), tokens.types,
-        (worth, strided(query), strided(key_means), spreads, query_order, counts, log2_scale,
-         query_length, key_length, tiles, shape.dense_blocks, shape.dense_tiles),
-        (shape.block_rows, shape.tile_keys, *tokens.dims), num_stages=2,
+    worth = program.empty(torch.int32, batch * heads, blocks, tiles)
+    program.launch(
+        _rank, (batch * heads * blocks,),
+        worth, strided(query), strided(means[0]), spreads, tokens.query_order, counts, log2_scale,
+        query_length, key_length, tiles, shape.dense_blocks, shape.dense_tiles,
+        ROWS=shape.block_rows, N=shape.tile_keys, **tokens.dims, num_stages=2,
     )  # fmt: skip
-    thresholds = worth.new_empty(batch * heads, 1 if density else scheme.DENSITIES)
+    thresholds = program.empty(torch.int32, batch * heads, 1 if density else scheme.DENSITIES)
     lowest_density = float(density or scheme.LOWEST_DENSITY)
-    launch(
-        _find_thresholds, thresholds.shape, tokens.types,
-        (thresholds, worth, counts, lowest_density, heads, key_length, blocks, tiles),
-        (shape.tile_keys,), num_warps=8,
+    program.launch(
+        _find_thresholds, thresholds.shape,
+        thresholds, worth, counts, lowest_density, heads, key_length, blocks, tiles,
+        N=shape.tile_keys, num_warps=8,
     )  # fmt: skip
-    return Ranking(key_means, value_means, worth, thresholds)
+    return Ranking(means[0], means[1], worth, thresholds)
 
 
 @triton.jit(do_not_specialize=["heads", "key_length", "blocks", "tiles", "dense_blocks"])
@@ -266,18 +268,23 @@ def _list_tiles(
 
 
 def list_tiles(
-    tokens: Sorted, ranking: Ranking, errors: torch.Tensor | None, allowed: float, shape: Shape
+    program: Recorder,
+    tokens: Sorted,
+    ranking: Ranking,
+    errors: torch.Tensor | None,
+    allowed: float,
+    shape: Shape,
 ) -> tuple[TileLists, torch.Tensor]:
     """The lists, and each block's density."""
     (batch_heads, blocks, tiles), size = ranking.worth.shape, shape.tile_keys
-    items, summaries, empty = batch_heads * blocks, -(-tiles // size), ranking.worth.new_empty
-    lists = empty(items, HEADER.value + tiles + summaries)
-    seen = empty((items, 1 + summaries, size), dtype=torch.int8)
-    densities = empty(items, dtype=torch.float32)
-    launch(
-        _list_tiles, (items,), (tokens.types, errors is None),
-        (lists, seen, densities, ranking.worth, ranking.thresholds, errors, tokens.key_counts,
-         allowed**2, *tokens.key.shape[1:3], blocks, tiles, shape.dense_blocks),
-        (size,), num_warps=1,
+    items, summaries = batch_heads * blocks, -(-tiles // size)
+    lists = program.empty(torch.int32, items, HEADER.value + tiles + summaries)
+    seen = program.empty(torch.int8, items, 1 + summaries, size)
+    densities = program.empty(torch.float32, items)
+    program.launch(
+        _list_tiles, (items,),
+        lists, seen, densities, ranking.worth, ranking.thresholds, errors, tokens.key_counts,
+        allowed**2, *tokens.key.shape[1:3], blocks, tiles, shape.dense_blocks,
+        N=size, num_warps=1,
     )  # fmt: skip
     return TileLists(lists, seen, tokens.query_order), densities

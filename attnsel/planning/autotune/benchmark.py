@@ -10,8 +10,8 @@ import torch
 
 from attnsel.adapters.transforms import split
 from attnsel.core.advice.messages import one_line
+from attnsel.core.call import Call
 from attnsel.core.errors import Rejection
-from attnsel.core.request import Request
 from attnsel.core.spec import CallSpec
 from attnsel.planning.autotune import cache, timing, verify
 from attnsel.planning.candidates import Candidate, is_out_of_memory
@@ -25,11 +25,11 @@ _SECONDS_A_ROUND = 0.005
 _SECONDS_BEYOND_NOISE = 0.1
 
 
-def _first_heads(request: Request) -> Request:
-    batch, heads, queries, _ = request.query.shape
-    rows_of_a_kv_head = batch * queries * heads // request.key.shape[1]
-    wanted = _CPU_ROWS_TIMED if request.query.is_cpu else _ROWS_TIMED
-    return split.part(request, split.HEADS, 0, -(-wanted // rows_of_a_kv_head))
+def _first_heads(call: Call) -> Call:
+    batch, heads, queries, _ = call.query.shape
+    rows_of_a_kv_head = batch * queries * heads // call.key.shape[1]
+    wanted = _CPU_ROWS_TIMED if call.query.is_cpu else _ROWS_TIMED
+    return split.part(call, split.HEADS, 0, -(-wanted // rows_of_a_kv_head))
 
 
 def _reason(failure: Exception) -> str:
@@ -43,11 +43,14 @@ def _reason(failure: Exception) -> str:
 class Benchmark:
     """One kind of call. `seconds` holds the candidates that are left, and `dropped` the rest."""
 
-    def __init__(self, request: Request, spec: CallSpec, machine: Mapping[str, object]) -> None:
+    def __init__(self, call: Call, spec: CallSpec, machine: Mapping[str, object]) -> None:
         with torch.enable_grad():  # a learned mask stays one
-            self._request = _first_heads(request).to(compute_dtype(spec))
+            part = _first_heads(call)
+            self._part = part.with_tensors(*(x.to(compute_dtype(spec)) for x in part.tensors))
+        # Without dropout. Putting the random state back would make other threads draw twice.
+        self._options = verify.options_of(spec)
         self._spec, self._machine = spec, machine
-        self._scale = request.query.shape[1] / self._request.query.shape[1]
+        self._scale = call.query.shape[1] / self._part.query.shape[1]
         self._calls: dict[Candidate, Callable[[], list[torch.Tensor]]] = {}
         self.seconds: dict[Candidate, float] = {}
         self.dropped: list[Rejection] = []
@@ -74,19 +77,21 @@ class Benchmark:
 
     def _call(self, candidate: Candidate) -> Callable[[], list[torch.Tensor]]:
         if candidate not in self._calls:
-            request, training = self._request, self._spec.training
-            run = verify.runner(candidate, request, training)
-            self._calls[candidate] = functools.partial(verify.results, run, request, training)
+            call, training = self._part, self._spec.training
+            run = verify.runner(candidate, call, self._options, training)
+            self._calls[candidate] = functools.partial(verify.results, run, call, training)
         return self._calls[candidate]
 
     @functools.cached_property
     def _expected(self) -> torch.Tensor:
         """What the last queries of the last sample's first head should give."""
-        batch, _, queries, _ = self._request.query.shape
+        batch, _, queries, _ = self._part.query.shape
         rows = torch.arange(max(0, queries - _ROWS_CHECKED), queries, device=self._spec.device)
         with torch.no_grad():
-            head = verify.only_rows(split.part(self._request, split.HEADS, 0, 1), rows)
-            return verify.reference(split.part(head, split.BATCH, batch - 1, batch))[:, :1]
+            head = split.part(self._part, split.HEADS, 0, 1)
+            head = verify.only_rows(head, rows, self._spec.causal)
+            sample = split.part(head, split.BATCH, batch - 1, batch)
+            return verify.reference(sample, self._spec.scale)[:, :1]
 
     def _time(self, candidate: Candidate, repeats: int) -> float:
         seconds = timing.seconds_per_call(self._call(candidate), repeats, self._spec.device)
@@ -94,7 +99,7 @@ class Benchmark:
 
     def _check_and_time(self, candidate: Candidate) -> float:
         rows = self._call(candidate)()[0][-1:, :1, -_ROWS_CHECKED:].clone()
-        if not self._spec.dropout and self._expected.isfinite().all():
+        if self._expected.isfinite().all():
             limit = 0.03 if candidate.backend.exact else 0.15
             verify.require_close(rows, self._expected, limit, "output on the model's own tensors")
         return self._time(candidate, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import hashlib
@@ -26,6 +27,7 @@ VARIABLE = "ATTNSEL_CACHE_DIR"
 # A process that is killed outright looks like a crash, so one marker alone does not last.
 _SECONDS_FOR_ONE_MARKER = 24 * 3600
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+_attempts: set[Path] = set()
 
 
 class DeviceLostError(RuntimeError):
@@ -77,11 +79,13 @@ def save(
 
 @contextlib.contextmanager
 def _noting_stop_signals(marker: Path) -> Iterator[None]:
-    """A signal to stop adds a traceback to the marker, and then has its usual effect."""
+    """A signal that stops the process adds a traceback to the marker, and then takes effect."""
     if not hasattr(faulthandler, "register"):  # Windows, where Ctrl-C is an exception
         yield
         return
-    numbers = [getattr(signal, name) for name in _STOP_SIGNALS]
+    # One that has a handler is the program's. Python's own getter does not see faulthandler's.
+    handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    numbers = [n for name in _STOP_SIGNALS if not handler_of(n := getattr(signal, name))]
     with marker.open("ab") as file:
         try:
             for number in numbers:
@@ -98,6 +102,7 @@ def attempt(machine: Mapping[str, object], candidate: str) -> Iterator[None]:
     marker = _path(machine, candidate).with_suffix(f".{secrets.token_hex(8)}.crashed")
     lock = filelock.FileLock(marker.with_suffix(".lock"))
     leftovers = [marker, marker.with_suffix(".lock")]
+    _attempts.add(marker)
     try:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, NotImplementedError):
@@ -110,10 +115,18 @@ def attempt(machine: Mapping[str, object], candidate: str) -> Iterator[None]:
         leftovers.clear()
         raise
     finally:
+        _attempts.discard(marker)
         with contextlib.suppress(OSError):
             for path in leftovers:  # the marker goes while the lock is held
                 path.unlink(missing_ok=True)
                 lock.release()
+
+
+def forget_attempts() -> None:
+    """Of those that are under way."""
+    for marker in list(_attempts):
+        with contextlib.suppress(OSError):
+            marker.unlink()
 
 
 def _crash_markers(machine: Mapping[str, object], candidate: str) -> Iterator[Path]:

@@ -12,7 +12,7 @@ import torch
 
 from attnsel.adapters.probe import hardware_of
 from attnsel.core.spec import CallSpec
-from attnsel.masks.types import nearest_power_of_two
+from attnsel.masks.padding import nearest_power_of_two
 
 _CUDNN_VARIABLES = ("TORCH_CUDNN_SDPA_PREFERRED", "TORCH_CUDNN_SDPA_DEPRIORITIZED")
 _SHORTEST = 64  # below one tile, a length makes no difference

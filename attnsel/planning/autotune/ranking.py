@@ -17,9 +17,9 @@ from attnsel.adapters.probe import hardware_of, installed_version, probe, probe_
 from attnsel.compat import state
 from attnsel.core.backend import Backend
 from attnsel.core.cache import BoundedCache
+from attnsel.core.call import Call
 from attnsel.core.errors import Rejection
 from attnsel.core.progress import announce_wait
-from attnsel.core.request import Request
 from attnsel.core.spec import CallSpec
 from attnsel.planning.autotune import cache, key, timing
 from attnsel.planning.autotune.benchmark import Benchmark
@@ -93,30 +93,24 @@ def _competing(spec: CallSpec, name: str) -> tuple[list[Candidate], list[Rejecti
 
 
 @contextlib.contextmanager
-def _measuring(device: torch.device, may_draw: bool) -> Iterator[None]:
-    """Nothing here reaches the caller's random state or checkpoints."""
+def _measuring(device: torch.device) -> Iterator[None]:
+    """Nothing here reaches the caller's checkpoints."""
     global _is_measuring
     if _is_measuring:
         raise RuntimeError("it calls auto or fast, for which it is itself a candidate.")
     _is_measuring = True
     try:
-        with (
-            timing.own_autograd(),
-            torch.cuda.device(device if device.type == "cuda" else -1),
-            timing.keeping_random_state(device, may_draw),
-        ):
+        with timing.own_autograd(), torch.cuda.device(device if device.type == "cuda" else -1):
             yield
     finally:
         _is_measuring = False
 
 
-def _measure(candidates: list[Candidate], request: Request, spec: CallSpec, tries: int) -> _Timings:
+def _measure(candidates: list[Candidate], call: Call, spec: CallSpec, tries: int) -> _Timings:
     start, machine, kind = time.perf_counter(), key.machine(spec), key.tuning_key(spec)._asdict()
     stored = cache.load(machine, kind)
-    with _measuring(
-        spec.device, spec.dropout > 0 or any(c.backend.fingerprint for c in candidates)
-    ):
-        benchmark = Benchmark(request, spec, machine)
+    with _measuring(spec.device):
+        benchmark = Benchmark(call, spec, machine)
         benchmark.run(candidates, stored)
     order = sorted(benchmark.seconds, key=benchmark.seconds.__getitem__)
     seconds = {each.label: benchmark.seconds[each] for each in order}
@@ -131,7 +125,7 @@ def _measure(candidates: list[Candidate], request: Request, spec: CallSpec, trie
     return _Timings(seconds, benchmark.dropped, text, tries if benchmark.ran_out_of_memory else 0)
 
 
-def rank(request: Request, spec: CallSpec, name: str) -> Ranking:
+def rank(call: Call, spec: CallSpec, name: str) -> Ranking:
     """The first call of each kind is measured."""
     if spec.device.type != "cpu" and spec.operations < _LEAST_FOR_LOSSY:
         name = "auto"
@@ -149,7 +143,7 @@ def rank(request: Request, spec: CallSpec, name: str) -> Ranking:
                 return Ranking([], skipped, lasting=False)
         elif timings is None or timings.tries_left:
             tries = _TRIES_SHORT_OF_MEMORY if timings is None else timings.tries_left
-            timings = _measure(candidates, request, spec, tries - 1)
+            timings = _measure(candidates, call, spec, tries - 1)
             _timings.put(kind, timings)
         if len(timings.first_shapes) < STEADY_SHAPES:
             timings.first_shapes.add(spec.shapes)

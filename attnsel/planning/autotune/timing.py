@@ -21,14 +21,6 @@ def wait_for(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def keeping_random_state(
-    device: torch.device, enabled: bool = True
-) -> contextlib.AbstractContextManager[object]:
-    on_cpu = device.type == "cpu"
-    kind = "cuda" if on_cpu else device.type
-    return torch.random.fork_rng([] if on_cpu else [device], enabled, device_type=kind)
-
-
 def seconds_per_call(run: Callable[[], object], repeats: int, device: torch.device) -> float:
     wait_for(device)
     start = time.perf_counter()

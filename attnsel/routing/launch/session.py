@@ -7,7 +7,7 @@ import importlib.util
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from attnsel.core import names
@@ -37,8 +37,8 @@ def _exit(error: AttnselError) -> NoReturn:
 
 
 class Session:
-    def __init__(self, backend: str, packages: Sequence[str]) -> None:
-        self._backend, self._process = backend, os.getpid()
+    def __init__(self, backend: str, packages: Sequence[str], provide: Callable[..., None]) -> None:
+        self._backend, self._process, self._provide = backend, os.getpid(), provide
         self._packages = names.parse_packages(packages) if packages else ()
         self._routing: WholeProcess | None = None
 
@@ -65,14 +65,13 @@ class Session:
             names.parse(override, names.BUILT_IN, f" in {names.VARIABLE}")
 
     def _start(self) -> None:
-        from attnsel.integrations.provided.modules import provide
         from attnsel.routing.process import WholeProcess
 
         try:
             self._routing = WholeProcess(self._backend)
             self._routing.start()
             if self._packages:
-                provide(*self._packages)
+                self._provide(*self._packages)
         except AttnselError as error:
             _exit(error)
         provided = f", and providing {listed(self._packages)}" if self._packages else ""
@@ -100,6 +99,8 @@ class Session:
             return  # the script's own handler called this one, and may yet save a checkpoint
         self._leave_sigterm_alone()
         try:
+            if self._routing is not None:
+                self._routing.stop()
             self._report()
         finally:
             signal.raise_signal(signal.SIGTERM)

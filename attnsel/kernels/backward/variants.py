@@ -1,0 +1,45 @@
+"""The variants of the backward that may follow each variant of the forward."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from attnsel.kernels.backward import portable
+from attnsel.kernels.backward.saved import Saved
+from attnsel.kernels.forward.quantise import quantise
+from attnsel.kernels.forward.variants import HOPPER, Variant
+from attnsel.kernels.program import Recorder
+
+
+class BackwardVariant(NamedTuple):
+    name: str
+    after: Variant
+    differentiate: Callable[[Recorder, Saved, torch.Tensor, bool, float], list[torch.Tensor]]
+
+    def backward(
+        self, program: Recorder, *tensors: Any, causal: bool, scale: float
+    ) -> list[torch.Tensor]:
+        """The launcher, of the forward's inputs and outputs and then the output's gradient."""
+        query, key, value, keep, output, lse, gradient = tensors
+        operands = quantise(program, query, key, value, keep, scale, self.after.formats)
+        saved = Saved(operands, value, keep, output, lse)
+        return self.differentiate(program, saved, gradient, causal, scale)
+
+
+def _on_hopper(*arguments: Any) -> list[torch.Tensor]:
+    from attnsel.kernels.backward import hopper  # Gluon is missing from older Tritons
+
+    return hopper.backward(*arguments)
+
+
+def variants_after(forward: Variant, deterministic: bool) -> list[BackwardVariant]:
+    """Fastest first. The Hopper backward sums dQ with atomics, in an order that varies."""
+    backward = functools.partial(portable.backward, forward.formats)
+    general = BackwardVariant("portable backward", forward, backward)
+    if forward.name == HOPPER and not deterministic:
+        return [BackwardVariant("Hopper backward", forward, _on_hopper), general]
+    return [general]

@@ -1,0 +1,92 @@
+"""Padding whose values have been read."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import cached_property
+
+import torch
+
+from attnsel.compat import state
+from attnsel.core.call import Structure
+from attnsel.core.spec import MaskKind, MaskSpec, PaddingSpec
+
+
+def nearest_power_of_two(size: float) -> int:
+    return 1 << round(math.log2(size))
+
+
+def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy for use on the current stream, made without waiting for the GPU."""
+    is_queued = device.type == "cuda" and not state.is_transforming()
+    # A later call may save it for backward, and a recompute finds it already made.
+    with torch.inference_mode(False), state.without_dispatch_modes():
+        source = tensor.pin_memory() if is_queued else tensor
+        return source.to(device, non_blocking=is_queued, copy=True)
+
+
+class Padding(Structure):
+    """Padding whose values the host knows. Its tensors are made once, for all the layers."""
+
+    def __init__(self, keys: torch.Tensor, rows: torch.Tensor, device: torch.device) -> None:
+        """`keys` [B or 1, Sk] is a bool CPU tensor of what is kept.
+
+        `rows` [B or 1, Sq or 1] holds 0 for a query that sees no key, 1 for one that sees the
+        first key alone, and 2 for one that sees all that are kept.
+        """
+        self.hides_rows = bool((rows < 2).any())
+        # No kernel is given an empty set of keys. Such a sample's rows are all replaced anyway.
+        keys = keys.clone()
+        keys[:, 0] |= ~keys.any(1)
+        self._keys = keys[:1] if torch.equal(keys[1:], keys[:-1]) else keys
+        self._rows, self._device = rows, device
+        self._indices: dict[int, tuple[torch.Tensor, ...]] = {}
+        self._offsets: dict[tuple[int, ...], torch.Tensor] = {}
+        self.counts: tuple[int, ...] = tuple(map(int, self._keys.sum(1)))
+        """Kept keys for each sample, or one count if all samples keep the same keys."""
+        firsts = tuple(map(int, self._keys.byte().argmax(1)))
+        spans = zip(self._keys, firsts, self.counts, strict=True)
+        holes = not all(keys[first : first + count].all() for keys, first, count in spans)
+        self.starts = None if holes else firsts
+        """Each sample's first kept key, if none has a hole."""
+        self.kind: MaskKind = "padding" if min(self.counts) < keys.shape[1] else "none"
+        share = nearest_power_of_two(self._keys.numel() / sum(self.counts))
+        form = PaddingSpec(len(self.counts), holes, share)
+        self.form: MaskSpec = MaskSpec(
+            self.kind, (len(self.counts), 1, 1, keys.shape[1]), torch.bool, padding=form
+        )
+
+    @cached_property
+    def tensor(self) -> torch.Tensor:
+        """The kept keys: bool [B or 1, 1, 1, Sk]."""
+        with state.without_dispatch_modes():
+            return _upload(self._keys[:, None, None], self._device)
+
+    @cached_property
+    def row_kinds(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Bools [B or 1, 1, Sq or 1, 1]: the ordinary queries, and any that see the first key."""
+        with state.without_dispatch_modes():
+            rows = self._rows[:, None, :, None]
+            first_only = _upload(rows == 1, self._device) if (rows == 1).any() else None
+            return _upload(rows == 2, self._device), first_only
+
+    def indices(self, batch: int) -> tuple[torch.Tensor, ...]:
+        """Among all B * Sk keys: the kept ones, each one's place among those, and the hidden."""
+        if batch not in self._indices:
+            with state.without_dispatch_modes():
+                keys = self._keys.expand(batch, -1).flatten()
+                places = (keys.cumsum(0) - 1).clamp_min(0)
+                parts = (keys.nonzero()[:, 0], places, (~keys).nonzero()[:, 0])
+                together = _upload(torch.cat(parts), self._device)
+                self._indices[batch] = together.split([len(part) for part in parts])
+        return self._indices[batch]
+
+    def cu_seqlens(self, lengths: tuple[int, ...]) -> torch.Tensor:
+        """Where each sequence starts when they lie end to end, as varlen kernels want it."""
+        if lengths not in self._offsets:
+            with state.without_dispatch_modes():
+                starts = [0, *itertools.accumulate(lengths)]
+                offsets = torch.tensor(starts, dtype=torch.int32, device="cpu")
+                self._offsets[lengths] = _upload(offsets, self._device)
+        return self._offsets[lengths]

@@ -1,0 +1,1 @@
+"""The five benchmark commands. docs/performance.md has their figures."""

@@ -1,0 +1,56 @@
+"""Timing one step of a model on each backend, in turns."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import operator
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import attnsel
+from attnsel.core.text import table
+from attnsel.planning.autotune import timing
+from benchmarks.shared.calls import DEVICE
+from benchmarks.steps import models
+
+PLAIN = "plain diffusers"
+_SECONDS = 4  # for each backend. A step that is bound by the host is short, and the noisiest.
+
+
+def copies_of(model: Any, backends: Sequence[str], training: bool) -> dict[str, Any]:
+    copies = {each: models.twin(model) for each in (PLAIN, *backends)}
+    for name in backends:
+        backend = attnsel.Sparse(density=0.2) if name == "sparse" else name
+        attnsel.set_backend(copies[name], backend, training=training)
+    return copies
+
+
+def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tensor]) -> str:
+    def seconds(backend: str) -> float:
+        return timing.seconds_per_call(functools.partial(step, copies[backend]), 1, DEVICE)
+
+    expected, facts = step(copies[PLAIN]).float(), {}
+    for backend, model in copies.items():
+        for _ in range(2):  # measuring, compiling, and recording a CUDA graph
+            step(model)
+        torch.cuda.reset_peak_memory_stats()
+        difference = float((step(model) - expected).norm() / expected.norm())
+        peak, ran = torch.cuda.max_memory_allocated() / 2**30, attnsel.report(model).calls
+        facts[backend] = [f"{peak:.2f}", f"{difference:.4f}", ", ".join(ran)]
+    gc.freeze()  # a full collection of several models would add 0.2 s to one step or another
+    times: dict[str, list[float]] = {backend: [] for backend in copies}
+    for backend in timing.in_turns(list(copies), max(4, round(_SECONDS / seconds(PLAIN)))):
+        times[backend].append(seconds(backend))
+    gc.unfreeze()
+    rows = []
+    for backend, each in times.items():
+        # The host's speed drifts, so each step is compared with the plain step of its own round.
+        speed = statistics.median(map(operator.truediv, times[PLAIN], each))
+        rows.append(
+            [backend, f"{1e3 * statistics.median(each):.1f}", f"{speed:.3f}", *facts[backend]]
+        )
+    return table([title, "ms", "Speed", "Peak GiB", "Difference", "Ran"], rows)

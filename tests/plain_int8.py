@@ -1,0 +1,89 @@
+"""The INT8 backends with plain torch in the place of their Triton kernels, for a CPU.
+
+The interpreter takes a second for a small call. Tests of what surrounds the kernels use this, and
+test_int8.py and test_int8_train.py hold the kernels to the same references. A GPU runs the kernels.
+"""
+
+import functools
+import types
+
+import torch
+from support import math_attention, math_lse
+
+from attnsel.core.tensors import are_aligned
+
+
+def _checked(query, key, value, keep):
+    """What the kernels rely on."""
+    assert key.shape == value.shape and query.shape[::3] == key.shape[::3]
+    assert query.dtype == key.dtype == value.dtype and query.element_size() == 2
+    assert query.shape[1] % key.shape[1] == query.shape[3] % 8 == 0 and key.shape[2] > 0
+    assert all(are_aligned(x.stride()) for x in (query, key, value))
+    assert keep is None or (keep.dtype, keep.shape[1:]) == (torch.bool, (1, 1, key.shape[2]))
+
+
+def _forward(formats, program, query, key, value, keep, *, causal, scale, lse="none"):
+    from attnsel.kernels.forward import reference
+
+    def fill(query, key, value, keep, out, sums=None):
+        options = dict(is_causal=causal, scale=scale, enable_gqa=True)
+        if keep is None and not causal and query.shape[1] == key.shape[1]:
+            out.copy_(reference.attention(query, key, value, scale, formats))
+        else:
+            out.copy_(math_attention(query, key, value, keep, **options))
+        if sums is not None:
+            sums.copy_(math_lse(query, key, keep, **options))
+
+    _checked(query, key, value, keep)
+    sums = [] if lse == "none" else [program.empty(torch.float32, *query.shape[:3])]
+    outputs = [program.empty_like(query), *sums]
+    program.call(_outside_dispatch(fill), query, key, value, keep, *outputs)
+    return outputs
+
+
+def _backward(program, query, key, value, keep, out, lse, gradient, *, causal, scale):
+    def fill(query, key, value, keep, lse, gradient, *results):
+        options = dict(is_causal=causal, scale=scale, enable_gqa=True)
+        assert torch.allclose(lse, math_lse(query, key, keep, **options).float(), atol=1e-3)
+        leaves = [x.detach().double().requires_grad_() for x in (query, key, value)]
+        with torch.enable_grad():
+            output = math_attention(*leaves, keep, **options)
+        for result, found in zip(
+            results, torch.autograd.grad(output, leaves, gradient.double()), strict=True
+        ):
+            result.copy_(found)
+
+    results = [program.empty_like(x) for x in (query, key, value)]
+    program.call(_outside_dispatch(fill), query, key, value, keep, lse, gradient, *results)
+    return results
+
+
+def _outside_dispatch(function):
+    from attnsel.compat import state
+
+    def run(*arguments):
+        with state.isolated(), state.autograd_inside_op(), torch.no_grad(), _own_graph:
+            function(*arguments)
+
+    return run
+
+
+_own_graph = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+
+
+def install(set_attribute):
+    from attnsel.kernels import verify
+    from attnsel.kernels.forward import variants
+
+    def forward_variant(key):
+        formats = variants.variants(variants.gpu_of(key.device), key.head_dim, key.values)[
+            0
+        ].formats
+        return types.SimpleNamespace(name="plain", forward=functools.partial(_forward, formats)), ()
+
+    def backward_variant(key, deterministic):
+        after = forward_variant(key)[0]
+        return types.SimpleNamespace(name="plain", after=after, backward=_backward), ()
+
+    set_attribute(verify, "forward_variant", forward_variant)
+    set_attribute(verify, "backward_variant", backward_variant)
