@@ -89,7 +89,7 @@ def like_krea(dtype):
 
 def one_hot(dtype):
     query, key, value = random_qkv(1, 2, 200, 300, 128, dtype)
-    return [query, key * 1e5, value], None
+    return [query, key * 3e5, value], None
 
 
 def rows_of_the_least_float(dtype):

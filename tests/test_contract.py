@@ -124,15 +124,16 @@ CASES = {
 
 def refused_for(name, case, training):
     """From each kernel's own documentation, so that a backend cannot pass by refusing."""
-    family, sizes = name.split("_")[0].rstrip("34"), CASES[case].sizes
+    sizes, takes_all = CASES[case].sizes, name in ("sdpa", "math", "fp32")
     is_lossy, dtype = name in LOSSY_ERROR, sizes.get("dtype", torch.bfloat16)
-    takes_all = name in ("sdpa", "math", "fp32")
-    takes_masks = takes_all or name in ("cudnn", "efficient", "xformers", "flex")
+    takes_float32 = name in ("efficient", "xformers", "flex", "kitchen")
+    takes_masks = takes_all or takes_float32 or name == "cudnn"
     widest = 512 if takes_all or name in ("efficient", "xformers") else 256
-    widest = 128 if family == "sage" or name == "int8_train" else widest
-    dtypes = (
-        {2, 4, 8} if takes_all else {2, 4} if name in ("efficient", "xformers", "flex") else {2}
-    )
+    if name.startswith(("sage", "cudnn", "int8_train", "flash4")):
+        # All but int8_train take 256 in some versions, on some GPUs.
+        subjects = [x.subject for x in attnsel.check(name, head_dim=256, training=training)]
+        widest = 128 if "head_dim" in subjects else 256
+    dtypes = {2, 4, 8} if takes_all else {2, 4} if takes_float32 else {2}
     refusals = {
         "training": training and is_lossy and name != "int8_train",
         "mask": CASES[case].declared is True and not takes_masks,

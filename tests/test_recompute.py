@@ -36,9 +36,27 @@ def test_two_compiled_checkpoints_of_one_shape_do_not_swap_their_plans(options):
         torch.manual_seed(1)
         return torch.autograd.grad(function(*tensors).sum(), tensors)
 
-    tensors = leaves()
+    tensors = leaves(device="cpu")  # on a GPU, a compiled checkpoint has generators of its own
     expected = gradients(model)
     assert_close(gradients(torch.compile(model, backend="aot_eager", fullgraph=True)), expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 breaks the graph at a checkpoint")
+@pytest.mark.parametrize(
+    "name", ["auto", "math", *["flash", "cudnn", "efficient"] * (DEVICE == "cuda")]
+)
+def test_a_compiled_checkpoints_backward_drops_the_weights_that_its_forward_dropped(name):
+    def block(*tensors):
+        return attnsel.attention(*tensors, dropout_p=0.25, backend=name).float()
+
+    def model(*tensors):
+        return checkpoint(block, *tensors, use_reentrant=False)
+
+    tensors = [x.requires_grad_() for x in random_qkv()]
+    out = torch.compile(model, backend="aot_eager", fullgraph=True)(*tensors)
+    out.backward(out.detach())
+    ratio = (tensors[2].grad.float() * tensors[2]).sum() / out.square().sum()  # it is linear in v
+    assert ratio.item() == pytest.approx(1, abs=0.02)
 
 
 def test_a_recompute_that_skips_a_call_whose_result_was_kept():

@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 import attnsel
 from attnsel import Sparse
 from attnsel.adapters import sparse
+from attnsel.core.cache import clear_caches
 from attnsel.integrations.progress import progress_of
 from attnsel.kernels import verify
 from attnsel.kernels.sparse import call, reference
@@ -126,6 +127,7 @@ def test_a_few_text_tokens_are_not_sacrificed(spread, quick, monkeypatch):
     expected = math_attention(query, key, value)[:, :, -40:]
     assert error(run(Sparse(0.1), *tensors)[0][:, :, -40:], expected) < 0.03
     monkeypatch.setattr(call, "_OUTLIERS", 0)
+    clear_caches()
     assert error(run(Sparse(0.1), *tensors)[0][:, :, -40:], expected) > 0.06
 
 

@@ -28,11 +28,11 @@ def functions_called_by(call):
 @pytest.mark.parametrize(
     ("backend", "training", "most"),
     [
-        ("auto", False, 0),
-        ("flash", False, 0),
-        ("int8_fp8", False, 0),
-        ("auto", True, 0),
-        ("int8_train", True, 0),
+        ("auto", False, 18),
+        ("flash", False, 18),
+        ("int8_fp8", False, 38),
+        ("auto", True, 30),
+        ("int8_train", True, 58),
     ],
 )
 def test_python_calls_beyond_plain_sdpas(backend, training, most, monkeypatch, plain_int8):

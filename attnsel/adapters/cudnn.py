@@ -41,7 +41,7 @@ def _bias(call: Call) -> torch.Tensor | None:
 
 
 def _bind(spec: CallSpec) -> Passes:
-    op, backward_op = ops.kernel("cudnn"), ops.backward_of("cudnn")
+    op, backward_op = ops.kernel("cudnn", spec.in_graph), ops.backward_of("cudnn")
     dropout, causal, scale, gives_lse = spec.dropout, spec.causal, spec.scale, spec.gives_lse
     computes_lse = spec.training or spec.return_lse
 

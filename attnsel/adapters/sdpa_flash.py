@@ -69,7 +69,7 @@ def cpu_kernel() -> Kernel:
 
 
 def _bind(has_backward: bool, spec: CallSpec) -> Passes:
-    op, backward_op = ops.kernel("flash"), ops.backward_of("flash")
+    op, backward_op = ops.kernel("flash", spec.in_graph), ops.backward_of("flash")
     dropout, causal, scale, gives_lse = spec.dropout, spec.causal, spec.scale, spec.gives_lse
 
     def forward(call: Call) -> Result:

@@ -15,17 +15,19 @@ import torch
 
 from attnsel.compat import stack
 from attnsel.compat.names import private
+from attnsel.compat.saved_tensors import top_hooks
+from attnsel.compat.state import dispatch_modes
 
 _Frame = private("utils.checkpoint._CheckpointFrame", ())
 _Context = private("autograd.function.BackwardCFunction", ())
 _current_node = private("_C._current_autograd_node")
 _is_forward_ad_enabled = private("_C._is_fwd_grad_enabled", lambda: False)
-_saved_tensor_hooks = private("_C._autograd._top_saved_tensors_default_hooks", lambda _: (None,))
 current_backward = private("_C._current_graph_task_id", lambda: 0)
 """A number for the backward pass that is running, or -1."""
 keeps_graph = private("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 _SelectiveMode = private("utils.checkpoint._CachingTorchDispatchMode", ())
 _dispatch_modes = private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
+_SAVED_IN = ("weak_holders", "x_metadatas")
 MODULE = "torch.utils.checkpoint"
 _LAYER_MODULE = "attnsel.routing.scope"  # where a layer's routed methods are entered
 
@@ -48,7 +50,7 @@ def may_be_in_checkpoint() -> bool:
     """If not, no search is needed. Whether gradients are on has no say."""
     return (
         current_backward() != -1
-        or _saved_tensor_hooks(True) is not None
+        or top_hooks(True) is not None
         # autograd.Function turns forward-mode AD off in its forward, as inference mode does.
         or not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
     )
@@ -64,9 +66,9 @@ def __getattr__(name: str) -> bool:
 def _non_reentrant(frame: types.FrameType) -> Checkpoint | None:
     """The forward holds its state in a generator, and the recompute in a hook's closure."""
     for name, local in stack.locals_of(frame).items():
-        if isinstance(local, _Frame):
+        if type(local) is _Frame:
             return Checkpoint("non-reentrant", local, name in frame.f_code.co_freevars)
-        if isinstance(local, types.GeneratorType) and local.gi_frame is not None:
+        if type(local) is types.GeneratorType and local.gi_frame is not None:
             return _non_reentrant(local.gi_frame)
     return None
 
@@ -155,10 +157,13 @@ def enclosing() -> list[Checkpoint]:
 
 def savepoint(forwards: list[Checkpoint]) -> Callable[[], None]:
     """A function that makes these forwards, and any selective one, forget what they save next."""
-    names = ("weak_holders", "x_metadatas")
-    lists = [getattr(each.identity, name, None) for each in forwards for name in names]
-    lengths = [(each, len(each)) for each in lists if each is not None]
-    modes = [mode for mode in _dispatch_modes() if isinstance(mode, _SelectiveMode)]
+    lengths = [
+        (saved, len(saved))
+        for each in forwards
+        for name in _SAVED_IN
+        if (saved := getattr(each.identity, name, None)) is not None
+    ]
+    modes = [x for x in _dispatch_modes() if type(x) is _SelectiveMode] if dispatch_modes() else []
     counts = [{op: len(saved) for op, saved in mode.storage.items()} for mode in modes]
 
     def roll_back() -> None:

@@ -36,9 +36,10 @@ _CHOICES: dict[int, TorchChoice] = {
 }
 
 
-def kernel(name: str) -> Any:
+def kernel(name: str, in_graph: bool = False) -> Any:
     """One kernel's op. An adapter asks as it loads, so that a missing op is a rejection."""
-    return required(_KERNELS[name])
+    # The direct binding is quicker, but turns the lengths that it returns from symbols into ints.
+    return required(f"ops.aten.{_KERNELS[name]}.default" if in_graph else _KERNELS[name])
 
 
 def backward_of(name: str) -> Any:

@@ -32,7 +32,7 @@ _fx_mode = private("fx.experimental.proxy_tensor.get_proxy_mode")
 is_any_autocast_enabled = private("_C._is_any_autocast_enabled", lambda: True)
 mark_static = private("_dynamo.mark_static_address", lambda tensor, guard: None)
 is_inside_compiler = private("_guards.CompileContext.try_get", lambda: None)
-_raw_stream = private(
+stream_of_gpu = private(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
@@ -118,7 +118,7 @@ current_gpu = private("_C._cuda_getDevice", torch.cuda.current_device)
 
 
 def current_stream(device: torch.device) -> int:
-    return _raw_stream(device.index) if device.type == "cuda" else 0
+    return stream_of_gpu(device.index) if device.type == "cuda" else 0
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:

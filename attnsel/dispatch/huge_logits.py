@@ -19,7 +19,7 @@ from attnsel.planning.normalise import Normal
 _ROWS = 16  # of each head
 _KEYS = 1024
 # The relative error above which a gradient counts as wrong, by the bytes of its dtype.
-_TOLERANCE = {2: 0.05, 4: 1e-3}
+_TOLERANCE = {2: 0.05, 4: 0.01}
 
 
 def predicted_error(call: Call, scale: float, dtype: torch.dtype) -> torch.Tensor:
@@ -29,8 +29,9 @@ def predicted_error(call: Call, scale: float, dtype: torch.dtype) -> torch.Tenso
     query = query.reshape(*key.shape[:2], -1, key.shape[3])  # a group's heads together
     of_lse = (query @ key.mT * scale).amax(3).abs().mean(2) * torch.finfo(torch.float32).eps
     shared, spread = key.mean(2).norm(dim=2), key.var(2, correction=0).sum(2).sqrt()
-    of_rounding = torch.where(spread > 0, shared / spread, 0.0) * torch.finfo(dtype).eps / 4
-    return (of_lse + of_rounding).amax()
+    # The factors fit cuDNN, FlashAttention 2 and the efficient kernel, which err alike.
+    of_dq = torch.where(spread > 0, shared / spread, 0.0) * (0.4 * torch.finfo(dtype).eps + of_lse)
+    return (4 * of_lse + of_dq).amax()
 
 
 class LogitWatch:

@@ -33,8 +33,9 @@ def attend(context: Context, call: Call, options: Options) -> Result:
 def run(context: Context, call: Call, options: Options) -> Result:
     """A call, or a part of it, on its plan: the checkpoint's, the cache's, or a new one."""
     key = _opaque_key(context, call, options) if context.opaque else key_of(call, options, context)
-    failures = context.caller.record.failures.get(key, ()) if context.caller.record.failures else ()
-    forward = context.replay[len(context.plans) :][:1]
+    record = context.caller.record
+    failures = record.failures.get(key, ()) if record.failures else ()
+    forward = context.replay and context.replay[len(context.plans) :][:1]
     whole_key = (key, forward, failures) if forward or failures else key
     plan = plans.get(whole_key)
     if plan is None:
@@ -52,7 +53,7 @@ def run(context: Context, call: Call, options: Options) -> Result:
         return _fall_through(failure, plan, key, context, call, options)
     context.plans += (plan,)
     if result.measured is not None:
-        context.caller.record.sparsity.note(result.measured)
+        record.sparsity.note(result.measured)
     return result
 
 

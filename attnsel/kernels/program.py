@@ -97,23 +97,25 @@ def _workspace_offsets(temporaries: list[torch.Tensor], steps: list[Step]) -> di
 
 
 def _maker(argument: Any, tensor: torch.Tensor, buffer: int, offset: int, as_view: bool) -> _Maker:
-    def address(_: list[torch.Tensor], addresses: list[int]) -> int:
-        return addresses[buffer] + offset
+    """For an argument that is more than an address."""
 
-    def view(buffers: list[torch.Tensor], _: list[int]) -> torch.Tensor:
+    def view(buffers: list[torch.Tensor], _: list[int]) -> object:
         whole = buffers[buffer].view(tensor.dtype)
         start = whole.storage_offset() + offset // tensor.element_size()
-        return whole.as_strided(tensor.shape, tensor.stride(), start)
+        made = whole.as_strided(tensor.shape, tensor.stride(), start)
+        return made if argument is tensor else (made, *argument[1:])
 
     def descriptor(_: list[torch.Tensor], addresses: list[int]) -> object:
         made, start = object.__new__(type(argument)), addresses[buffer] + offset
-        vars(made).update(vars(argument), base=types.SimpleNamespace(data_ptr=start.__int__))
+        made.__dict__ = vars(argument) | {"base": types.SimpleNamespace(data_ptr=start.__int__)}
         return made
 
-    pointer = view if as_view else address
+    if as_view:
+        return view
     if isinstance(argument, tuple):
-        return lambda *replay: (pointer(*replay), *argument[1:])
-    return pointer if argument is tensor else descriptor
+        rest = argument[1:]
+        return lambda _, addresses: (addresses[buffer] + offset, *rest)
+    return descriptor
 
 
 def _runner(step: Step) -> tuple[Callable[..., object], tuple[object, ...]]:
@@ -146,54 +148,60 @@ class Program:
         self._allocations = [(x.shape, x.dtype, x.stride()) for x in outputs]
         size = max((each.stop for each in spans.values()), default=0)
         self._allocations.append((torch.Size([size]), torch.uint8, (1,)))
-        # A replay's values are the stream, the makers' results, and then the constants.
-        self._makers: list[_Maker] = []
-        self._constants: list[object] = []
-        self._steps: list[tuple[Callable[..., object], Callable[[list[object]], Any]]] = []
-        known: dict[tuple[int, bool], int] = {}
-
-        def index_of(argument: object, as_view: bool) -> int:
-            tensor = _tensor_in(argument)
-            if tensor is None:
-                self._constants.insert(0, argument)
-                return -len(self._constants)
-            if (id(argument), as_view) not in known:
+        with torch.cuda.device(self._gpu):
+            runners = list(map(_runner, recorder.steps))
+        # A replay's values are the stream, the addresses, the makers' results and the constants.
+        pointers: dict[tuple[int, bool], tuple[int, int]] = {}
+        makers: dict[tuple[int, bool], _Maker] = {}
+        constants: dict[tuple[int, bool], object] = {}
+        names: list[list[tuple[int, bool]]] = []
+        for step, (_, leading) in zip(recorder.steps, runners, strict=True):
+            arguments, as_view = (*leading, *step.arguments), bool(INTERPRETED) or not step.grid
+            names.append([(id(each), as_view) for each in arguments])
+            for name, argument in zip(names[-1], arguments, strict=True):
+                if (tensor := _tensor_in(argument)) is None:
+                    constants[name] = argument
+                    continue
                 buffer, offset = places[_storage(tensor)]
                 offset += int(tensor.storage_offset()) * tensor.element_size()
-                self._makers.append(_maker(argument, tensor, buffer, offset, as_view))
-                known[id(argument), as_view] = len(self._makers)
-            return known[id(argument), as_view]
-
-        for step in recorder.steps:
-            with torch.cuda.device(self._gpu):
-                run, leading = _runner(step)
-            as_view = bool(INTERPRETED) or not step.grid
-            indices = [index_of(each, as_view) for each in (*leading, *step.arguments)]
-            self._steps.append((run, operator.itemgetter(0, *indices)))
+                if argument is tensor and not as_view:
+                    pointers[name] = buffer, offset
+                else:
+                    makers[name] = _maker(argument, tensor, buffer, offset, as_view)
+        index = {name: place for place, name in enumerate((*pointers, *makers, *constants), 1)}
+        self._pointers, self._makers = list(pointers.values()), list(makers.values())
+        self._constants = list(constants.values())
+        self._steps = [
+            (run, operator.itemgetter(0, *map(index.__getitem__, each)))
+            for (run, _), each in zip(runners, names, strict=True)
+        ]
 
     def __call__(self, *inputs: torch.Tensor | None) -> list[torch.Tensor]:
         device = self._device
         if self._gpu >= 0 and self._gpu != state.current_gpu():  # Triton launches on that one
             with torch.cuda.device(device):
                 return self(*inputs)
-        buffers = []
-        given = [x for x in inputs if x is not None]
-        for tensor, (shape, dtype, strides) in zip(given, self._inputs, strict=True):
+        buffers = [x for x in inputs if x is not None]
+        for index, (shape, dtype, strides) in enumerate(self._inputs):
+            x = buffers[index]
             # The kernels read raw memory, so nothing but what was recorded may reach them.
-            if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+            if x.shape != shape or x.dtype is not dtype or x.device != device:
                 raise ValueError(f"Expected {dtype} {list(shape)} on {device}, as recorded.")
-            tensor = with_strides(tensor, strides)
-            if tensor.data_ptr() % 16:
-                tensor = tensor.new_empty_strided(shape, strides).copy_(tensor)
-            buffers.append(tensor)
+            if x.stride() != strides or x.data_ptr() % 16:
+                x = with_strides(x, strides)
+                buffers[index] = (
+                    x.new_empty_strided(shape, strides).copy_(x) if x.data_ptr() % 16 else x
+                )
         for shape, dtype, strides in self._allocations:
             buffers.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
         addresses = [x.data_ptr() for x in buffers]
-        made = [make(buffers, addresses) for make in self._makers]
-        values = [state.current_stream(device), *made, *self._constants]
+        values: list[object] = [self._gpu >= 0 and state.stream_of_gpu(self._gpu)]
+        values += [addresses[buffer] + offset for buffer, offset in self._pointers]
+        values += [make(buffers, addresses) for make in self._makers]
+        values += self._constants
         for run, arguments in self._steps:
             run(*arguments(values))
-        return buffers[len(given) : -1]
+        return buffers[len(self._inputs) : -1]
 
 
 def run_once(launcher: Launcher, *inputs: torch.Tensor | None) -> list[torch.Tensor]:

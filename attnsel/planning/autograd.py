@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from attnsel.core.call import Call, Passes, Result
-from attnsel.core.tensors import with_strides
+from attnsel.compat import saved_tensors
+from attnsel.core.call import Call, Passes, Result, Run
 
 
 class _Attention(torch.autograd.Function):
@@ -18,27 +18,32 @@ class _Attention(torch.autograd.Function):
         result = passes.forward(call) if kept is None else kept.map(torch.Tensor.detach)
         saved = (*tensors, call.mask, result.out, result.lse, *result.state)
         ctx.save_for_backward(*saved)
-        ctx.strides = [None if x is None else x.stride() for x in saved]
-        ctx.backward_of_kernel, ctx.structure = passes.backward, call.structure
-        ctx.set_materialize_grads(False)
+        ctx.rest = passes.backward, call.structure, saved_tensors.layouts_if_hooked(saved)
         if result.lse is not None:
             ctx.mark_non_differentiable(result.lse)
         return result.out, result.lse
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None, _: None) -> Any:
-        if gradient is None:
-            return None, None, None, None, None
-        # An offloader may hand them back in another layout than the plan was made for.
+    def backward(ctx: Any, gradient: torch.Tensor, _: None) -> Any:
+        (backward, structure, layouts), saved = ctx.rest, ctx.saved_tensors
         query, key, value, mask, out, lse, *state = (
-            x if x is None or x.stride() == strides else with_strides(x, strides)
-            for x, strides in zip(ctx.saved_tensors, ctx.strides, strict=True)
+            map(saved_tensors.in_layout, saved, layouts) if layouts else saved
         )
-        call = Call(query, key, value, mask, ctx.structure)
-        return None, None, *ctx.backward_of_kernel(call, Result(out, lse, state), gradient)
+        call = Call(query, key, value, mask, structure)
+        return None, None, *backward(call, Result(out, lse, state), gradient)
+
+
+# `apply` itself only adds what torch.func needs, and no plan under a transform comes here.
+_apply: Any = super(torch.autograd.Function, _Attention).apply
 
 
 def with_backward(passes: Passes, call: Call) -> Result:
     if not call.needs_gradient:
         return passes.forward(call)
-    return Result(*_Attention.apply(passes, call, call.query, call.key, call.value))  # type: ignore[no-untyped-call]
+    return Result(*_apply(passes, call, call.query, call.key, call.value))
+
+
+def with_own_backward(forward: Run, call: Call) -> Result:
+    """For a kernel whose forward autograd follows."""
+    with saved_tensors.keeping_layouts():
+        return forward(call)

@@ -42,8 +42,8 @@ def key_of(call: Call, options: Options, conditions: Conditions) -> Hashable:
         conditions.is_early,
         conditions.has_huge_logits,
         query.shape, query.stride(), query.dtype, device,
-        key.shape, key.stride(), key.dtype, key.device,
-        value.shape, value.stride(), value.dtype, value.device,
+        key.shape, key.stride(), key.dtype, key.get_device(),
+        value.shape, value.stride(), value.dtype, value.get_device(),
         (query.storage_offset() | key.storage_offset() | value.storage_offset()) & 7,  # type: ignore[operator]
         None if mask is None else (
             mask.shape, mask.stride(), mask.dtype, mask.device, mask.requires_grad,

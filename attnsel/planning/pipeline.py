@@ -109,9 +109,11 @@ def _bind_kernel(candidate: Candidate, spec: CallSpec) -> Run:
     varlen = kernel.bind_varlen if candidate.strategy == "varlen" else None
     passes = (varlen or kernel.bind)(spec)
     # torch's own autograd serves its tracers and transforms, and a learned mask.
-    is_torchs = not kernel.recorded and (spec.opaque or spec.mask_gradient)
-    if passes.backward is None or not spec.training or is_torchs:
+    if not spec.training or (spec.opaque and not kernel.recorded):
         return passes.forward
+    if passes.backward is None or spec.mask_gradient:
+        is_fused = kernel.second_derivatives != "yes"
+        return partial(autograd.with_own_backward, passes.forward) if is_fused else passes.forward
     return partial(autograd.with_backward, passes)
 
 

@@ -71,7 +71,7 @@ class Policy:
 
     @property
     def falls_through(self) -> bool:
-        return len(self.names) > 1 or self.automatic
+        return len(self.names) > 1 or self.names[0] in AUTOMATIC
 
 
 _interned = functools.cache(Policy)
