@@ -152,3 +152,12 @@ print(run(x).sum().item())
 """
     result = run_python("-c", program)
     assert result.stdout.strip() == "16.0", result.stderr
+
+
+@torch.no_grad()
+def test_a_layer_whose_class_is_allowed_in_the_graph():
+    """As diffusers' Attention is, in SDXL."""
+    model = Net(torch.compiler.allow_in_graph(type("Allowed", (models.Direct,), {})))
+    attnsel.set_backend(model, "math")
+    assert_close(compiled(model)(INPUT), Net()(INPUT))
+    assert attnsel.report(model).calls == {"math": 2}

@@ -19,8 +19,16 @@ from attnsel.routing.route import Route
 class Target:
     """The class in which a routed method finds the real one, anew on each call."""
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, owner: Any, routed: type) -> None:
         self.owner = owner
+        self.routed: type | None = routed
+        """The subclass that holds the routed method, until a patch replaces that."""
+
+    def bound(self, layer: nn.Module, name: str) -> Any:
+        """For Dynamo, which finds no method in an `allow_in_graph` class, such as diffusers'."""
+        if self.routed is not None and isinstance(layer, self.routed):
+            return getattr(super(self.routed, layer), name)
+        return functools.partial(getattr(self.owner, name), layer)
 
 
 def _call_beside_modes(route: Route, inner: Any, layer: Any, args: Any, kwargs: Any) -> Any:
@@ -54,7 +62,7 @@ def routed_method(target: Target, name: str) -> Any:
             outer_mode = unchecked(intercept.insert_mode, LayerMode(route))
             calls_before = calls_so_far()
             try:
-                result = inner(self, *args, **kwargs)
+                result = target.bound(self, name)(*args, **kwargs)
             finally:
                 unchecked(intercept.remove_mode, outer_mode)
             if is_forward and calls_so_far() == calls_before:

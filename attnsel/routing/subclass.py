@@ -24,7 +24,7 @@ _ROUTE, _BASE, _TARGETS = "_attnsel", "_attnsel_base", "_attnsel_targets"
 
 
 def _add_method(routed: Any, name: str) -> None:
-    target = getattr(routed, _TARGETS)[name] = Target(getattr(routed, _BASE))
+    target = getattr(routed, _TARGETS)[name] = Target(getattr(routed, _BASE), routed)
     type.__setattr__(routed, name, routed_method(target, name))
 
 
@@ -40,6 +40,7 @@ def _metaclass(parent: Any) -> Any:
             target = vars(cls)[_TARGETS].get(name)
             if target is not None:  # the patch may call the method that it replaces
                 target.owner = types.SimpleNamespace(**{name: getattr(base, name)})
+                target.routed = None
             setattr(base, name, value)
             if target is not None:
                 _add_method(cls, name)

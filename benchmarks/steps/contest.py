@@ -18,7 +18,8 @@ from benchmarks.shared.calls import DEVICE
 from benchmarks.steps import models
 
 PLAIN = "plain diffusers"
-_SECONDS = 4  # for each backend. A step that is bound by the host is short, and the noisiest.
+_SECONDS = 5  # for each backend. A step that is bound by the host is short, and the noisiest.
+_TURN = 0.12  # seconds of steps back to back, as in a sampling loop
 
 
 def copies_of(model: Any, backends: Sequence[str], training: bool) -> dict[str, Any]:
@@ -30,8 +31,8 @@ def copies_of(model: Any, backends: Sequence[str], training: bool) -> dict[str, 
 
 
 def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tensor]) -> str:
-    def seconds(backend: str) -> float:
-        return timing.seconds_per_call(functools.partial(step, copies[backend]), 1, DEVICE)
+    def seconds(backend: str, steps: int = 1) -> float:
+        return timing.seconds_per_call(functools.partial(step, copies[backend]), steps, DEVICE)
 
     expected, facts = step(copies[PLAIN]).float(), {}
     for backend, model in copies.items():
@@ -43,8 +44,10 @@ def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tens
         facts[backend] = [f"{peak:.2f}", f"{difference:.4f}", ", ".join(ran)]
     gc.freeze()  # a full collection of several models would add 0.2 s to one step or another
     times: dict[str, list[float]] = {backend: [] for backend in copies}
-    for backend in timing.in_turns(list(copies), max(4, round(_SECONDS / seconds(PLAIN)))):
-        times[backend].append(seconds(backend))
+    rough = seconds(PLAIN)
+    steps = max(1, round(_TURN / rough))
+    for backend in timing.in_turns(list(copies), max(4, round(_SECONDS / rough / steps))):
+        times[backend].append(seconds(backend, steps))
     gc.unfreeze()
     rows = []
     for backend, each in times.items():

@@ -1,4 +1,4 @@
-"""The forward and backward of a LoRA step with checkpoints."""
+"""The forward and backward of a LoRA step."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from benchmarks.steps import models
 from benchmarks.steps.contest import contest, copies_of
 
 
-def measure(name: str, backends: list[str]) -> str:
+def measure(name: str, backends: list[str], checkpoints: bool) -> str:
     def step(model: Any) -> torch.Tensor:
         output: torch.Tensor = model(**inputs, return_dict=False)[0]
         torch.autograd.backward(output.float().square().mean())
@@ -20,9 +20,15 @@ def measure(name: str, backends: list[str]) -> str:
 
     model, inputs = models.build(models.MODELS[name])
     models.add_lora(model, 32)
-    return contest(f"{name} LoRA", copies_of(model, backends, training=True), step)
+    if checkpoints:
+        model.enable_gradient_checkpointing()
+    return contest(
+        f"{name} LoRA" + ", checkpointed" * checkpoints,
+        copies_of(model, backends, training=True),
+        step,
+    )
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
-    for name in options.models or ["sdxl", "wan"]:
-        yield measure(name, options.backends or ["auto", "fast_train"])
+    for name in options.models or ["sdxl"]:
+        yield measure(name, options.backends or ["auto", "fast_train"], options.checkpoints)

@@ -23,6 +23,7 @@ def train(backend: str, steps: int) -> tuple[torch.Tensor, float, str]:
     for parameter in adapters:
         parameter.data = parameter.data.float()
     optimiser = torch.optim.AdamW(adapters, lr=3e-4)
+    model.enable_gradient_checkpointing()
     model.compile_repeated_blocks(fullgraph=True)
     if backend != PLAIN:
         attnsel.set_backend(model, backend, mask="padding", autocast=torch.bfloat16, training=True)

@@ -121,13 +121,12 @@ def twin(model: Any) -> Any:
 
 
 def add_lora(model: Any, rank: int, *targets: str) -> None:
-    """On the attention's projections and on `targets`, with checkpoints."""
+    """On the attention's projections and on `targets`."""
     import peft
 
     modules = ["to_q", "to_k", "to_v", "to_out.0", *targets]
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=modules)
     peft.inject_adapter_in_model(config, model)
-    model.enable_gradient_checkpointing()
 
 
 def build(make: Callable[[], Built], device: str = "cuda") -> Built:
