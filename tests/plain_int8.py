@@ -5,12 +5,15 @@ test_int8.py and test_int8_train.py hold the kernels to the same references. A G
 """
 
 import functools
+import itertools
 import types
 
 import torch
 from support import math_attention, math_lse
 
+from attnsel.compat import state
 from attnsel.core.tensors import are_aligned
+from attnsel.planning.autotune import timing
 
 
 def _checked(query, key, value, keep):
@@ -25,50 +28,41 @@ def _checked(query, key, value, keep):
 def _forward(formats, program, query, key, value, keep, *, causal, scale, lse="none"):
     from attnsel.kernels.forward import reference
 
-    def fill(query, key, value, keep, out, sums=None):
+    def compute(query, key, value, keep):
         options = dict(is_causal=causal, scale=scale, enable_gqa=True)
         if keep is None and not causal and query.shape[1] == key.shape[1]:
-            out.copy_(reference.attention(query, key, value, scale, formats))
+            yield reference.attention(query, key, value, scale, formats)
         else:
-            out.copy_(math_attention(query, key, value, keep, **options))
-        if sums is not None:
-            sums.copy_(math_lse(query, key, keep, **options))
+            yield math_attention(query, key, value, keep, **options)
+        yield math_lse(query, key, keep, **options)
 
     _checked(query, key, value, keep)
     sums = [] if lse == "none" else [program.empty(torch.float32, *query.shape[:3])]
     outputs = [program.empty_like(query), *sums]
-    program.call(_outside_dispatch(fill), query, key, value, keep, *outputs)
+    program.call(functools.partial(_fill, compute, 4), query, key, value, keep, *outputs)
     return outputs
 
 
 def _backward(program, query, key, value, keep, out, lse, gradient, *, causal, scale):
-    def fill(query, key, value, keep, lse, gradient, *results):
+    def compute(query, key, value, keep, lse, gradient):
         options = dict(is_causal=causal, scale=scale, enable_gqa=True)
         assert torch.allclose(lse, math_lse(query, key, keep, **options).float(), atol=1e-3)
         leaves = [x.detach().double().requires_grad_() for x in (query, key, value)]
-        with torch.enable_grad():
+        with timing.own_autograd():
             output = math_attention(*leaves, keep, **options)
-        for result, found in zip(
-            results, torch.autograd.grad(output, leaves, gradient.double()), strict=True
-        ):
-            result.copy_(found)
+            return torch.autograd.grad(output, leaves, gradient.double())
 
     results = [program.empty_like(x) for x in (query, key, value)]
-    program.call(_outside_dispatch(fill), query, key, value, keep, lse, gradient, *results)
+    inputs = (query, key, value, keep, lse, gradient)
+    program.call(functools.partial(_fill, compute, len(inputs)), *inputs, *results)
     return results
 
 
-def _outside_dispatch(function):
-    from attnsel.compat import state
-
-    def run(*arguments):
-        with state.isolated(), state.autograd_inside_op(), torch.no_grad(), _own_graph:
-            function(*arguments)
-
-    return run
-
-
-_own_graph = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+def _fill(compute, inputs, *tensors):
+    with state.isolated():
+        found = list(itertools.islice(compute(*tensors[:inputs]), len(tensors) - inputs))
+    for output, values in zip(tensors[inputs:], found, strict=True):
+        output.copy_(values)
 
 
 def install(set_attribute):

@@ -15,7 +15,7 @@ import attnsel
 from attnsel.adapters import registry, sage
 
 LOSSY_ERROR = {"int8": 0.016, "int8_fp8": 0.05, "int8_full": 0.022, "kitchen": 0.025, "sage3": 0.3}
-LOSSY_ERROR |= {"int8_train": 0.03}
+LOSSY_ERROR |= {"int8_train": 0.03, "sparse": 0.05}
 LOSSY_ERROR |= {each.name: 0.05 for each in (sage.BACKEND, *sage.NAMED_KERNELS)}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parent.parent

@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 
 import attnsel
+from attnsel.integrations.provided.flash_attn import flash_attn_func
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDS = int(os.environ.get("ATTNSEL_TEST_ROUNDS", 14))
@@ -39,6 +40,7 @@ class Case:
     way: str
     math_only: bool
     reset_before_backward: bool
+    function: str = "sdpa"
 
 
 def draw_case(seed):
@@ -58,6 +60,7 @@ def draw_case(seed):
         way=way,
         math_only=way in ("jvp", "forward AD", "second derivative") or choose([False] * 5 + [True]),
         reset_before_backward=choose([False, False, True]),
+        function=choose(["sdpa", "flash_attn"]) if trains and mask == "none" else "sdpa",
     )
 
 
@@ -72,6 +75,8 @@ def mask_for(case, lengths):
 
 
 class Attention(nn.Module):
+    is_reference = False
+
     def __init__(self, case):
         super().__init__()
         self.case, self.qkv = case, nn.Linear(WIDTH, 3 * WIDTH)
@@ -87,6 +92,8 @@ class Attention(nn.Module):
         if case.mask in ("float padding", "learned"):
             mask = (mask.to(query.dtype) - 1) * 1e4 + self.bias[:1].to(query.dtype)
         tensors = [query, key, value * self.gain, None if case.mask == "none" else mask]
+        if case.function == "flash_attn":
+            return self.with_fewer_queries(*tensors[:3])
         if case.form == "3-D":
             tensors = [x if x is None else x.expand(-1, 2, -1, -1).flatten(0, 1) for x in tensors]
         elif case.form == "grouped":
@@ -95,6 +102,16 @@ class Attention(nn.Module):
             *tensors, case.dropout, case.causal, enable_gqa=case.form == "grouped"
         )
         return out.reshape(BATCH, 2, LENGTH, -1).transpose(1, 2).flatten(2)
+
+    def with_fewer_queries(self, query, key, value):
+        """Causal is then aligned bottom-right, which runs in parts."""
+        query, causal = query[:, :, 4:], self.case.causal
+        if self.is_reference:
+            mask = key.new_ones(LENGTH - 4, LENGTH).tril(4).bool() if causal else None
+            out = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+        else:
+            out = flash_attn_func(*(x.transpose(1, 2) for x in (query, key, value)), causal=causal)
+        return F.pad(out.flatten(2), (0, 0, 4, 0))
 
     def forward(self, x, mask):
         if self.case.checkpoint in ("method", "nested"):
@@ -185,6 +202,8 @@ def compare(backend, case):
     takes_float32 = not attnsel.check(backend.split(",")[0], dtype=torch.float32)
     plain = Model(case).to(DEVICE, torch.float32 if takes_float32 else torch.bfloat16)
     routed = copy.deepcopy(plain)
+    for layer in plain.layers:
+        layer.is_reference = True
     attnsel.set_backend(routed, backend)
     with sdpa_kernel(SDPBackend.MATH) if case.math_only else contextlib.nullcontext():
         try:
@@ -207,13 +226,25 @@ def compare(backend, case):
     return True
 
 
-@pytest.mark.parametrize("backend", ["auto", "flash,sdpa", *every_backend()])
-def test_routed_equals_unrouted_or_is_refused(backend, plain_int8):
+@pytest.mark.parametrize("backend", ["auto", "flash,sdpa", "sparse", *every_backend()])
+def test_routed_equals_unrouted_or_is_refused(backend, plain_int8, monkeypatch):
     is_lossy, follows_torch = backend in LOSSY_ERROR, backend in ("auto", "sdpa", "flash,sdpa")
+    if backend == "sparse":
+        pytest.importorskip("test_sparse").make_quick(monkeypatch)
+        monkeypatch.setattr("attnsel.adapters.sparse.SHORTEST", LENGTH)
     cases = [draw_case(f"{backend} {turn}") for turn in range(ROUNDS * (3 if follows_torch else 1))]
+    cases[-1] = dataclasses.replace(
+        cases[-1], mask="none", causal=True, dropout=0.0, way="training", function="flash_attn",
+        checkpoint="reentrant", reset_before_backward=True,
+    )  # fmt: skip
     if is_lossy:  # everything else is refused at once
         cases[0] = dataclasses.replace(
-            draw_case(0), mask="padding", causal=False, dropout=0.0, way="inference"
+            draw_case(0),
+            function="sdpa",
+            mask="none" if backend == "sparse" else "padding",
+            causal=False,
+            dropout=0.0,
+            way="inference",
         )
     verdicts = [compare(backend, case) for case in cases]
     refused = [case for case, verdict in zip(cases, verdicts, strict=True) if verdict is False]

@@ -81,7 +81,7 @@ def test_flash_attn_aligns_causal_and_windows_bottom_right(lengths, window_size,
 
 @pytest.mark.parametrize("lengths", [(70, 70), (30, 70), (70, 30), (3, 70)], ids=str)
 @pytest.mark.parametrize("name", every_backend())
-def test_every_backend_runs_bottom_right_causal(name, lengths, monkeypatch):
+def test_every_backend_runs_bottom_right_causal(name, lengths, monkeypatch, plain_int8):
     monkeypatch.setenv("ATTNSEL_BACKEND", name)
     tensors = tokens_first(*lengths, torch.bfloat16, 64, name not in LOSSY_ERROR)
     expected = reference(*tensors, flash_mask(*lengths, causal=True))
@@ -182,6 +182,31 @@ def test_xformers_layouts(heads, has_bias):
     bias = torch.randn(2, *heads, 5, 8, device=DEVICE) if has_bias else None
     expected = math_attention(*[x.movedim(1, -2) for x in (q, k, v)], bias, scale=0.3)
     assert_same(efficient(q, k, v, bias, 0.0, 0.3), expected.movedim(-2, 1), (q, k, v))
+
+
+def test_xformers_keys_with_one_group_are_broadcast():
+    q, k, v = (torch.randn(1, 5, groups, 3, 8, device=DEVICE) for groups in (2, 1, 1))
+    assert error(efficient(q, k, v), efficient(q, k.expand_as(q), v.expand_as(q))) < 1e-5
+
+
+def test_tokens_after_the_last_offset_belong_to_no_sequence():
+    q, k, v = torch.randn(3, 8, 2, 16, device=DEVICE)
+    ends = offsets([2, 4])
+    out = flash_attn.flash_attn_varlen_func(q, k, v, ends, ends, 4, 4)
+    expected = attnsel.varlen_attention(q[:6], k[:6], v[:6], ends, ends, 4, 4)
+    assert error(out[:6], expected) < 1e-5 and not out[6:].any()
+
+
+def test_a_call_in_parts_is_counted_once():
+    class Windowed(torch.nn.Module):
+        def forward(self, *tensors):
+            return flash_attn.flash_attn_func(*tensors, window_size=(4, 4))
+
+    layer, parts = Windowed(), []
+    attnsel.register_backend("noting", lambda *x, **_: parts.append(x) or x[0])
+    with attnsel.use_backend(layer, "noting"):
+        layer(*tokens_first(5000, 5000, training=False, batch=1))
+        assert attnsel.report(layer).calls == {"noting": 1} and len(parts) > 1
 
 
 def blocks(make):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-import importlib.abc
-import importlib.machinery
 import inspect
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from attnsel.compat import intercept
+from attnsel.core.import_hook import Execute, ImportHook
 from attnsel.core.names import PROVIDED
 from attnsel.core.respelling import PYTHON, Respelling, respelled
 from attnsel.dispatch.report import Record
@@ -59,7 +58,10 @@ def _noting(function: Any, note: Callable[[str, str], None]) -> Callable[..., An
     return noted
 
 
-def _wrap_functions(module: types.ModuleType, note: Callable[[str, str], None]) -> None:
+def _wrap_functions(
+    note: Callable[[str, str], None], execute: Execute, module: types.ModuleType
+) -> None:
+    execute(module)
     for name, value in list(vars(module).items()):
         if (
             name.startswith(FUNCTIONS)
@@ -69,26 +71,6 @@ def _wrap_functions(module: types.ModuleType, note: Callable[[str, str], None]) 
             setattr(module, name, _noting(value, note))
 
 
-class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, note: Callable[[str, str], None]) -> None:
-        self._note = note
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if is_package(name) else None
-        if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_wrap(module: types.ModuleType) -> None:
-            execute(module)
-            _wrap_functions(module, self._note)
-
-        spec.loader.exec_module = execute_and_wrap  # type: ignore[method-assign]
-        return spec
-
-
 def watch_imports(note: Callable[[str, str], None]) -> None:
     """For `attnsel run`: call `note` with the module and name of each function called directly."""
-    sys.meta_path.insert(0, _Finder(note))
+    sys.meta_path.insert(0, ImportHook(is_package, functools.partial(_wrap_functions, note)))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from attnsel.core import names
 from attnsel.core.errors import AttnselError, listed
 from attnsel.routing.launch.restart import follow_restarts
-from attnsel.routing.launch.torch_import import AfterTorch, ImportsTorch, not_loading
+from attnsel.routing.launch.torch_import import ImportsTorch, after_torch, not_loading
 
 if TYPE_CHECKING:
     from attnsel.routing.process import WholeProcess
@@ -50,7 +50,7 @@ class Session:
             self._require_known_names()
             if importlib.util.find_spec("torch") is None:
                 raise not_loading(ModuleNotFoundError("No module named 'torch'"))
-            sys.meta_path[:0] = [AfterTorch(self._start, _exit), ImportsTorch(self._packages)]
+            sys.meta_path[:0] = [after_torch(self._start, _exit), ImportsTorch(self._packages)]
         atexit.register(self._report)  # after the script's threads and its traceback
         provide = [f"--provide={each}" for each in self._packages]
         follow_restarts(["--backend", "".join(self._backend.split()), *provide], self._before_exec)

@@ -7,46 +7,29 @@ import importlib.machinery
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from attnsel.core.advice.messages import one_line
 from attnsel.core.errors import UsageError
+from attnsel.core.import_hook import Execute, ImportHook
 
 
 def not_loading(error: BaseException) -> UsageError:
     return UsageError(f"torch does not load: {one_line(error).rstrip('.')}. Run `attnsel doctor`.")
 
 
-class AfterTorch(importlib.abc.MetaPathFinder):
-    """An import hook that calls `on_import` once, before the script's `import torch` returns."""
+def after_torch(
+    on_import: Callable[[], None], on_failure: Callable[[UsageError], None]
+) -> ImportHook:
+    """It calls `on_import` once, before the script's `import torch` returns."""
 
-    def __init__(
-        self, on_import: Callable[[], None], on_failure: Callable[[UsageError], None]
-    ) -> None:
-        self._on_import, self._on_failure = on_import, on_failure
+    def execute_and_start(execute: Execute, module: types.ModuleType) -> None:
+        try:
+            execute(module)
+        except Exception as error:
+            on_failure(not_loading(error))
+        on_import()
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch" or name in sys.modules:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (each.find_spec(name, path) for each in later)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_start(module: types.ModuleType) -> None:
-            del loader.exec_module
-            try:
-                execute(module)
-            except Exception as error:
-                self._on_failure(not_loading(error))
-            self._on_import()
-
-        loader.exec_module = execute_and_start
-        return spec
+    return ImportHook("torch".__eq__, execute_and_start)
 
 
 class ImportsTorch(importlib.abc.MetaPathFinder, importlib.abc.Loader):
