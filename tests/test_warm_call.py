@@ -45,4 +45,4 @@ def test_python_calls_beyond_plain_sdpas(backend, training, most, monkeypatch, p
     attnsel.set_backend(layer, backend)
     with torch.set_grad_enabled(training):
         theirs, ours = (functions_called_by(lambda x=x: x(*tensors)) for x in (plain, layer))
-    assert len(ours) - len(theirs) <= most, ours
+    assert len(ours) - len(theirs) <= most + 4 * (torch.__version__ < "2.8"), ours

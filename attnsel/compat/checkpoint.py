@@ -180,7 +180,9 @@ def savepoint(forwards: list[Checkpoint]) -> Callable[[], None]:
 
 def is_any_on_stack() -> bool:
     """A coarser search, which relies on no private name."""
-    return any(
-        frame.f_globals.get("__name__") == MODULE or frame.f_code.co_varnames[:1] == ("ctx",)
-        for frame in stack.frames(sys._getframe(1))
-    )
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != MODULE:
+        if frame.f_code.co_varnames[:1] == ("ctx",):
+            break
+        frame = frame.f_back
+    return frame is not None
