@@ -106,7 +106,7 @@ def draw(results: list[dict[str, Any]], image: Path) -> None:
     title = f"Whole calls in bfloat16, {peers.versions()['card']}"
     axes.set(ylabel="Speed relative to cuDNN", title=title)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
+    figure.legend(frameon=False, loc="outside right center")
     figure.savefig(image, dpi=110)
 
 
