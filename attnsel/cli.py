@@ -58,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--backend", default="auto", help="a name, or names with commas")
     run.add_argument(
+        "--max-error", default="", help="the error allowed in each head of a lossy call (0.05)"
+    )
+    run.add_argument(
         "--provide",
         action="append",
         default=[],
@@ -84,7 +87,8 @@ def _launch(options: argparse.Namespace) -> int:
             raise UsageError("Name a script, as in `attnsel run --backend auto train.py`.")
         program = Program(words[0], options.is_module, words[1:])
         program.find()
-        Session(options.backend, options.provide, lambda *x: attnsel.provide(*x)).open()
+        settings = (options.backend, options.max_error, options.provide)
+        Session(*settings, lambda *x: attnsel.provide(*x)).open()
     except AttnselError as error:
         print(f"attnsel: {error}", file=sys.stderr)
         return 2

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 
 import attnsel
 from attnsel.core.text import table
@@ -26,11 +25,6 @@ WORK = [
 ]
 
 
-class Layer(torch.nn.Module):
-    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        return F.scaled_dot_product_attention(query, key, value)
-
-
 def _microseconds(call: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -41,7 +35,7 @@ def _microseconds(call: Callable[[], object]) -> float:
 
 def measure(shape: str, training: bool, backends: list[str]) -> list[list[str]]:
     tensors = calls.inputs(parse_shape(shape), training)
-    layers = {name: Layer() for name in (PLAIN, *backends)}
+    layers = {name: calls.Layer() for name in (PLAIN, *backends)}
     for name in backends:
         attnsel.set_backend(layers[name], name)
     runs = {

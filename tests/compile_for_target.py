@@ -9,6 +9,8 @@ import torch
 
 from attnsel import Sparse
 from attnsel.kernels.backward.variants import variants_after
+from attnsel.kernels.check import gradients, outputs
+from attnsel.kernels.check.scheme import Rules
 from attnsel.kernels.forward import variants
 from attnsel.kernels.sparse import call
 from benchmarks.shared.cross_compile import compiled_by
@@ -21,12 +23,29 @@ def compile_for(gpu, variant, head_dim, dtype, causal, masked, lse=False, backwa
     options = {"causal": causal, "scale": 1.0}
 
     def train(program, *inputs):
-        results = variant.forward(program, *inputs, **options, lse="for the backward")
+        results = variant.forward(program, *inputs, **options, lse=True)
         for each in variants_after(variant, deterministic=False):
             each.backward(program, *inputs, *results, tensor, **options)
 
-    sample = functools.partial(variant.forward, **options, lse="natural" if lse else "none")
+    sample = functools.partial(variant.forward, **options, lse=lse)
     return compiled_by(gpu, train if backward else sample, tensor, tensor, tensor, keep)
+
+
+def compile_check(gpu, head_dim, dtype, causal, masked):
+    """The largest head dim takes a bias, which needs the most shared memory."""
+    x, lse = torch.empty(1, 2, 16, head_dim, dtype=dtype, device="meta"), None
+    mask = torch.empty(1, 1, 1, 16, dtype=torch.bool, device="meta") if masked else None
+    if head_dim == 256:
+        mask = torch.empty(1, 1, 16, 16, dtype=dtype, device="meta")
+    else:
+        lse = torch.empty(1, 2, 16, device="meta")
+    rules, inputs = Rules(0.05, 1.0, causal, causal, masked), (x, x, x, mask, x, lse)
+    compiled = compiled_by(gpu, functools.partial(outputs.mend, gpu, rules), *inputs)
+    if head_dim == 128:
+        compiled += compiled_by(
+            gpu, functools.partial(gradients.mend, gpu, rules), *inputs, *[x] * 4
+        )
+    return compiled
 
 
 def idle_barriers(kernel):
@@ -62,6 +81,7 @@ for dim, dtype, causal, masked in [
         variant = variants.variants(gpu, dim, "float16")[0]
         compiled = compile_for(gpu, variant, dim, dtype, causal, masked, backward=True)
         note(compiled[-1].name, "float16", compiled)
+    note("check", "float16", compile_check(gpu, dim, dtype, causal, masked))
 for dim in (128, 256)[: 1 + (gpu.capability == (8, 6))]:
     tensor = torch.empty(1, 2, 1600, dim, dtype=torch.bfloat16, device="meta")
     options = dict(variant=call.choices(gpu, dim, False)[0], scale=1.0, options=Sparse())

@@ -25,7 +25,7 @@ def _checked(query, key, value, keep):
     assert keep is None or (keep.dtype, keep.shape[1:]) == (torch.bool, (1, 1, key.shape[2]))
 
 
-def _forward(formats, program, query, key, value, keep, *, causal, scale, lse="none"):
+def _forward(formats, program, query, key, value, keep, *, causal, scale, lse=False, **_):
     from attnsel.kernels.forward import reference
 
     def compute(query, key, value, keep):
@@ -37,7 +37,7 @@ def _forward(formats, program, query, key, value, keep, *, causal, scale, lse="n
         yield math_lse(query, key, keep, **options)
 
     _checked(query, key, value, keep)
-    sums = [] if lse == "none" else [program.empty(torch.float32, *query.shape[:3])]
+    sums = [program.empty(torch.float32, *query.shape[:3])] if lse else []
     outputs = [program.empty_like(query), *sums]
     program.call(functools.partial(_fill, compute, 4), query, key, value, keep, *outputs)
     return outputs

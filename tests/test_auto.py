@@ -315,7 +315,7 @@ def timed_calls(clock):
     clock.calls.clear()
     clear_caches()
     assert run().calls == {"quick": 1}
-    return clock.calls.count(("quick", 50)) - 1
+    return clock.calls.count(("quick", 50)) - 2  # the call itself, and its check
 
 
 def test_a_later_process_reads_the_timings_but_repeats_the_trial(clock):
@@ -324,6 +324,17 @@ def test_a_later_process_reads_the_timings_but_repeats_the_trial(clock):
     assert timed_calls(clock) == 0
     clock.add("quick", 1, function=scaled_query(2))
     assert run().calls == {"sdpa": 1}
+
+
+def test_stored_timings_do_not_skip_the_check_on_the_models_tensors(clock):
+    def clamping(query, key, value, scale, **_):
+        return (query @ key.mT * scale).clamp(-30, 30).softmax(-1) @ value
+
+    clock.add("quick", 1, function=clamping)
+    assert run().calls == {"quick": 1}
+    clear_caches()
+    query, key, value = qkv()
+    assert run(tensors=(100 * query, key, value)).calls == {"sdpa": 1}
 
 
 @pytest.mark.parametrize(

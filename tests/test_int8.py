@@ -13,9 +13,9 @@ pytest.importorskip("triton")
 
 import attnsel
 from attnsel.core.cache import clear_caches
-from attnsel.kernels import verify
+from attnsel.kernels import groups, verify
 from attnsel.kernels.forward import hopper_schedule, reference, variants
-from attnsel.kernels.program import run_once
+from attnsel.kernels.program import recorded_for, run_once
 
 HERE = variants.gpu_of(torch.device(DEVICE))
 GEFORCE = variants.GpuInfo("GeForce RTX 4090", (8, 9), 128)
@@ -174,7 +174,7 @@ def test_a_non_finite_input_shows_in_its_own_head(kernel, which, bad):
 
 
 def test_op_has_a_true_schema_and_shape_function():
-    arguments = (*random_qkv(1, 1, 20, 30), None, "int8", False, 0.1)
+    arguments = (*random_qkv(1, 1, 20, 30), None, "int8", False, 0.1, 0.05)
     checks = ("test_schema", "test_faketensor")
     outcome = torch.library.opcheck(torch.ops.attnsel.kernel, arguments, test_utils=checks)
     assert set(outcome.values()) == {"SUCCESS"}
@@ -184,7 +184,7 @@ def test_op_refuses_what_would_read_out_of_bounds():
     query, key, value = random_qkv()
     for wrong in (value[:, :, :5], value[:1], value.float(), value[..., :8]):
         with pytest.raises(attnsel.AttnselError):
-            torch.ops.attnsel.kernel(query, key, wrong, None, "int8", False, 0.1)
+            torch.ops.attnsel.kernel(query, key, wrong, None, "int8", False, 0.1, 0.05)
 
 
 @pytest.fixture
@@ -355,3 +355,28 @@ def test_side_stream(name):
         output = attnsel.attention(*late, backend=name).clone()
     torch.cuda.synchronize()
     assert torch.equal(output, expected)
+
+
+def test_channels_are_balanced(kernel):
+    query, key, value = random_qkv(1, 2, 64, 200, 40, torch.float16, kv_heads=1)
+    query[..., :4] /= 200
+    key[..., :4] *= 200
+    assert kernel.error(query, key, value) < kernel.limit
+
+
+def test_a_head_that_is_sure_to_miss_the_budget_is_skipped(kernel):
+    query, key, value = random_qkv(1, 2, 64, 200, 128)
+    query[:, 1] *= 100
+    launcher = functools.partial(kernel.variant(128).forward, causal=False, scale=128**-0.5)
+    (output,) = run_once(functools.partial(launcher, max_error=0.05), query, key, value, None)
+    assert output[:, 1].isnan().all() and torch.equal(output[:, 0], kernel(query, key, value)[:, 0])
+
+
+@pytest.mark.parametrize("parts", [2, 4])
+def test_running_the_heads_in_groups_changes_no_bit(parts, monkeypatch):
+    tensors = (*random_qkv(2, 4, 21, 33, kv_heads=2), torch.rand(2, 33, device=DEVICE) < 0.8)
+    forward = variants.variants(HERE, 64, "float16")[0].forward
+    launcher = functools.partial(forward, causal=False, scale=0.1, lse=True)
+    whole = recorded_for(launcher, *tensors)
+    monkeypatch.setattr(groups, "QUERY_BYTES", tensors[0].nbytes // parts)
+    assert all(map(torch.equal, run_once(launcher, *tensors), whole(*tensors)))

@@ -85,6 +85,16 @@ def test_the_kernels_do_the_reference_arithmetic(gpu, queries, keys, dim):
         assert error(got, wanted) < error(wanted, unrounded) / 3
 
 
+def test_balanced_channels_get_their_own_gradients(kernel):
+    tensors, gains = random_qkv(1, 2, 70, 130, kv_heads=1), 2.0 ** (torch.arange(64) % 9 - 4)
+    gradient, gains = torch.randn_like(tensors[0]), gains.to(tensors[0])
+    dq, dk, _ = gradients(
+        [tensors[0] * gains, tensors[1] / gains, tensors[2]], gradient, None, kernel
+    )
+    expected = gradients(tensors, gradient, None, math_attention)
+    assert max(error(dq * gains, expected[0]), error(dk / gains, expected[1])) < 0.03
+
+
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(
     ("queries", "keys"),

@@ -28,7 +28,7 @@ def test_kernels_compile(gpu, target, kilobytes, fastest):
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout)
     assert kernels[0]["variant"] == fastest
-    assert {"bwd_kernel_dkv", "on tile lists"} <= {kernel["variant"] for kernel in kernels}
+    assert {"bwd_kernel_dkv", "on tile lists", "check"} <= {kernel["variant"] for kernel in kernels}
     assert any(kernel["values"] == "e4m3" for kernel in kernels) == (target >= 89)
     assert [kernel for kernel in kernels if kernel["shared"] > kilobytes * 1024] == []
     assert [kernel for kernel in kernels if kernel["idle"]] == []

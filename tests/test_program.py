@@ -23,7 +23,7 @@ def test_one_shared_workspace_changes_no_bit(kind):
     keep = torch.rand(1, tensors[1].shape[2], device=DEVICE) < 0.8
     if kind == "dense":
         forward = variants.variants(HERE, 64, "float16")[0].forward
-        launcher = functools.partial(forward, causal=False, scale=0.1, lse="natural")
+        launcher = functools.partial(forward, causal=False, scale=0.1, lse=True)
     else:
         options = dict(variant=call.choices(HERE, 64, False)[0], scale=0.1, options=Sparse())
         launcher = functools.partial(call.attend, **options)

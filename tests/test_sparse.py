@@ -17,29 +17,25 @@ import attnsel
 from attnsel import Sparse
 from attnsel.adapters import sparse
 from attnsel.core.cache import clear_caches
-from attnsel.integrations.progress import progress_of
+from attnsel.dispatch.progress import progress_of
 from attnsel.kernels import verify
 from attnsel.kernels.sparse import call, reference
 
 
-def fill_in_plain_torch(output, measured, query, key, value, variant, scale, options):
+def fill_in_plain_torch(output, densities, query, key, value, variant, scale, options):
     """The arithmetic that test_sparse_kernels.py holds the kernels to."""
-    shape, densities, checked = call.shape_for(variant, query.shape[2], key.shape[2]), [], []
+    shape = call.shape_for(variant, query.shape[2], key.shape[2])
     for index in range(query.shape[1]):
         tensors = [x[0, index].float() for x in (query, key, value)]
         orders = reference.orders(*tensors[:2], shape.outliers)
         head = reference.Head(tensors, orders, scale, shape)
         runs = head.runs(options.density or head.density_for(call.allowed_error(variant, options)))
         output[0, index, orders[0]] = head.attend(torch.arange(query.shape[2]), runs).to(output)
-        places, exact = head.sample_rows(3)
-        checked.append(torch.stack([output[0, index, orders[0][places]] - exact, exact]))
-        densities.append(1 - (~runs).float().mean(0).sum() * shape.tile_keys / key.shape[2])
-    difference, exact = torch.cat(checked, 1)
-    measured.copy_(torch.stack([torch.stack(densities).mean(), difference.norm() / exact.norm()]))
+        densities[index] = 1 - (~runs).float().mean(0).sum() * shape.tile_keys / key.shape[2]
 
 
 def in_plain_torch(program, query, key, value, keep, **options):
-    outputs = [program.empty_like(query), program.empty(torch.float32, 2)]
+    outputs = [program.empty_like(query), program.empty(torch.float32, query.shape[1])]
     program.call(functools.partial(fill_in_plain_torch, **options), *outputs, query, key, value)
     return outputs
 

@@ -49,7 +49,7 @@ def test_the_sort_is_the_references():
     query, key, value = clustered(1500, noise=0.1)
     key[:, :, 7] = 3
     tokens = order.sort_tokens(
-        NOW, HERE, query, key, value, None, measure(NOW, key, value, None), 40
+        NOW, HERE, query, key, value, None, measure(NOW, query, key, value, None), 40
     )
     heads = [x[0, 0].float().cpu() for x in (query, key)]
     found = (tokens.query_order[0].cpu(), tokens.key_order[0].cpu())
@@ -79,7 +79,7 @@ def test_the_choice_and_the_output_are_the_references(kernel, dim, queries, keys
     query, key, value = (x.half() for x in clustered(keys, 1 + ON_GPU, dim))
     query, shape = query[:, :, :queries], call.shape_for(variant, queries, keys)
     keep = torch.rand(1, keys, device=DEVICE) < 0.9 if masked else None
-    found = measure(NOW, key, value, keep)
+    found = measure(NOW, query, key, value, keep)
     tokens = order.sort_tokens(NOW, HERE, query, key, value, keep, found, shape.outliers)
     count = int(keep.sum()) if masked else keys
     assert not masked or keep[0, tokens.key_order[-1, :count]].all()
@@ -101,22 +101,19 @@ def test_the_choice_and_the_output_are_the_references(kernel, dim, queries, keys
     runs = worth > ranking.thresholds[-1, rung].cpu()
     assert (runs != head.runs(density)).float().mean() < 0.01 and not runs.all()
     options = dict(variant=variant, scale=scale, options=Sparse(density=density))
-    output, measured = run_once(functools.partial(call.attend, **options), query, key, value, keep)
+    output, densities = run_once(functools.partial(call.attend, **options), query, key, value, keep)
     output = output[0, -1].cpu()[orders[0]]
     limit = 0.04 if variant.formats.values == "e4m3" else 0.015
     assert error(output, head.attend(torch.arange(queries), runs)) < limit
-    if not ON_GPU:  # where this is the only head
-        places, exact = head.sample_rows(3)
-        assert measured[1] == pytest.approx(error(output[places], exact), rel=0.02)
-        skipped = (~runs).float().mean(0).sum() * shape.tile_keys
-        assert measured[0] == pytest.approx(1 - skipped / count)
+    skipped = (~runs).float().mean(0).sum() * shape.tile_keys
+    assert densities[0, -1].mean().item() == pytest.approx(1 - skipped / count)
 
 
 def test_a_kernel_is_used_only_if_it_is_right_on_summaries(monkeypatch):
     def without_summaries(program, *arguments):
-        lists, densities = list_tiles(program, *arguments)
+        lists = list_tiles(program, *arguments)
         program.call(torch.Tensor.zero_, lists.seen[:, 1:])
-        return lists, densities
+        return lists
 
     key = verify.KernelKey(torch.device(DEVICE), torch.bfloat16, 64, "int8", False, False)
     variant, failures = verify.sparse_variant(key, False)

@@ -45,7 +45,8 @@ def custom_backend(
                 f"Backend {name} returned no gradient in training. "
                 "Give it a backward, or register it with limits=Limits(backward=False)."
             )
-        return Result(output)
+        # Mending writes to the output, which may be a view of an input.
+        return Result(output if spec.max_error is None else output.clone())
 
     kernel = Kernel(
         forward_only(run),
@@ -60,6 +61,7 @@ def custom_backend(
         lambda platform, spec: limits,
         lambda platform, spec: kernel,
         exact=exact,
+        max_error=lambda spec: spec.max_error,
         composite=True,
         competes="everywhere",
         fingerprint=_fingerprint(function),

@@ -12,12 +12,13 @@ from packaging.version import Version
 
 from attnsel.core.advice.target import parse_version
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
+from attnsel.core.budget import UNLIMITED
 from attnsel.core.call import Passes, Result
 from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability, package
 from attnsel.core.progress import announce_wait
 from attnsel.core.spec import HALF, CallSpec
-from attnsel.kernels.scheme import ValueFormat
+from attnsel.kernels.scheme import USUAL_ERROR, ValueFormat
 
 if TYPE_CHECKING:
     from attnsel.kernels.backward.variants import BackwardVariant
@@ -86,16 +87,19 @@ def kernel(bind: Callable[[CallSpec], Passes], source: str) -> Kernel:
         layout="query",
         calls_sdpa=False,
         recorded=True,
+        balances=True,
     )
+
+
+def options_of(spec: CallSpec) -> dict[str, Any]:
+    max_error = spec.max_error or UNLIMITED
+    return {"causal": spec.causal, "scale": spec.softmax_scale, "max_error": max_error}
 
 
 def _bind(variant: Variant, spec: CallSpec) -> Passes:
     from attnsel.kernels.program import Program
 
-    lse: Any = "natural" if spec.return_lse else "none"
-    launcher = functools.partial(
-        variant.forward, causal=spec.causal, scale=spec.softmax_scale, lse=lse
-    )
+    launcher = functools.partial(variant.forward, **options_of(spec), lse=spec.return_lse)
     program = Program(launcher, spec.device, *stand_ins(spec))
     return Passes(lambda call: Result(*program(call.query, call.key, call.value, call.mask)))  # type: ignore[arg-type]
 
@@ -123,6 +127,7 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
         limits,
         load,
         exact=False,
+        usual_error=USUAL_ERROR[values],
         requirements=(_TRITON,),
         other_reasons=triton_reasons,
         key_mask=True,

@@ -30,24 +30,21 @@ def _with_own_mask(run: Run, call: Call) -> Result:
 
 
 def bind(variant: BackwardVariant, spec: CallSpec) -> Passes:
-    """The log-sum-exp is in the kernels' own units, and serves only their backward."""
     from attnsel.kernels.program import Program, Recorder
 
     options: dict[str, Any] = {"causal": spec.causal, "scale": spec.softmax_scale}
     inputs = int8.stand_ins(spec)
-    launcher = functools.partial(variant.after.forward, **options, lse="for the backward")
+    launcher = functools.partial(variant.after.forward, **int8.options_of(spec), lse=True)
     forward = Program(launcher, spec.device, *inputs)
     out, lse = forward.outputs
     tensors = (*inputs, out, lse, Recorder().empty_like(out))
     backward = Program(functools.partial(variant.backward, **options), spec.device, *tensors)
 
     def run_forward(call: Call) -> Result:
-        out, lse = forward(*call.tensors, call.mask)
-        return Result(out, lse if spec.keeps_lse else None, (lse,))
+        return Result(*forward(*call.tensors, call.mask))  # type: ignore[arg-type]
 
     def run_backward(call: Call, result: Result, gradient: torch.Tensor) -> Gradients:
-        (lse,) = result.state or (result.packed_lse(),)
-        return backward(*call.tensors, call.mask, result.out, lse, gradient)
+        return backward(*call.tensors, call.mask, result.out, result.lse, gradient)
 
     return Passes(run_forward, run_backward)
 

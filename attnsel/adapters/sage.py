@@ -162,6 +162,7 @@ def _backend(name: str, label: str, named: _SageKernel | None) -> Backend:
         functools.partial(_limits, named),
         functools.partial(_load, named),
         exact=False,
+        usual_error=0.012,  # in float16. Which kernel runs is not known yet.
         requirements=(_PACKAGE,),
         other_reasons=functools.partial(_other_reasons, named),
         traceable=False,

@@ -46,6 +46,7 @@ BACKEND = Backend(
     lambda platform, spec: _LIMITS,
     _load,
     exact=False,
+    max_error=lambda spec: spec.max_error or 0.3,
     requirements=(_PACKAGE,),
     traceable=False,
     competes="never",  # its error is several times that of the 8-bit kernels

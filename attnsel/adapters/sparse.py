@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from attnsel.adapters import int8
 from attnsel.core.backend import Kernel
-from attnsel.core.call import Call, Passes, Result
+from attnsel.core.budget import UNLIMITED
+from attnsel.core.call import Call, Measured, Passes, Result
 from attnsel.core.limits import Reason
 from attnsel.core.platform import Platform
 from attnsel.core.sparse import Sparse
@@ -30,6 +31,11 @@ def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
         yield "mask", "the call is causal; sparse reorders the tokens.", "Use fast."
 
 
+def _budget(spec: CallSpec) -> float:
+    options = spec.sparse or Sparse()
+    return options.max_error if options.density is None else spec.max_error or UNLIMITED
+
+
 def _load(platform: Platform, spec: CallSpec) -> Kernel:
     from attnsel.kernels import verify
     from attnsel.kernels.program import Program
@@ -45,12 +51,12 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
         program = Program(launcher, spec.device, *int8.stand_ins(spec))
 
         def forward(call: Call) -> Result:
-            out, measured = program(*call.tensors, call.mask)
-            return Result(out, measured=measured)
+            out, densities = program(*call.tensors, call.mask)
+            return Result(out, measured=Measured(densities=densities))
 
         return Passes(forward)
 
-    return replace(int8.kernel(bind, source), grouped_kv=False)
+    return replace(int8.kernel(bind, source), grouped_kv=False, skips_tiles=True)
 
 
 BACKEND = replace(
@@ -58,6 +64,7 @@ BACKEND = replace(
     name="sparse",
     label="attnsel sparse INT8",
     load=_load,
+    max_error=_budget,
     other_reasons=_other_reasons,
     returns_lse=False,
     traceable=False,

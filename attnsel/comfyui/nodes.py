@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 from attnsel.adapters.registry import parse_names
+from attnsel.core.budget import DEFAULT_MAX_ERROR
 from attnsel.core.errors import AttnselError, UsageError
-from attnsel.core.sparse import Sparse
 from attnsel.integrations.comfyui.hook import SLOT, hook
 from attnsel.integrations.comfyui.sampling import Sampling
 from attnsel.planning.check import backends, check
-from attnsel.planning.policy import BackendChoice
 from attnsel.planning.rules import parse_rules
 
 _WRAPPER = ("sampler_sample", "attnsel")  # by then, other nodes' patches are in the model
@@ -29,7 +27,8 @@ class AttnselBackend:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         names = ["auto", "fast", *(each.name for each in backends() if each.available)]
         names += [] if check("sparse") or "sparse" in names else ["sparse"]
-        error = {"default": 0.1, "min": 0.01, "max": 1.0, "step": 0.01}
+        error = {"default": DEFAULT_MAX_ERROR, "min": 0.01, "max": 1.0, "step": 0.01}
+        budget = "The error allowed in each head. The rest runs exactly. For sparse, try 0.1."
         backend = "auto is the fastest exact backend. fast may use INT8."
         rules = "One glob=backend on each line, such as *.cross_attn=sdpa. The first match wins."
         guard = "When attention gives NaN: retry that call in float32, or raise an error."
@@ -38,7 +37,7 @@ class AttnselBackend:
             "optional": {
                 "rules": ("STRING", {"default": "", "multiline": True, "tooltip": rules}),
                 "on_nonfinite": (["none", "retry", "raise"], {"tooltip": guard}),
-                "max_error": ("FLOAT", {**error, "tooltip": "For sparse: each head's budget."}),
+                "max_error": ("FLOAT", {**error, "tooltip": budget}),
             },
         }
 
@@ -56,16 +55,11 @@ class AttnselBackend:
         backend: str,
         rules: str = "",
         on_nonfinite: Any = "none",
-        max_error: float = 0.1,
+        max_error: float | None = None,
     ) -> tuple[Any]:
         reaction = None if on_nonfinite == "none" else on_nonfinite
-
-        def with_budget(names: Sequence[str]) -> BackendChoice:
-            return [Sparse(max_error) if name == "sparse" else name for name in names]
-
-        parsed = parse_rules(rules, " in the node's rules")
-        by_layer = {pattern: with_budget(names) for pattern, names in parsed.items()}
-        sampling = Sampling(with_budget(parse_names(backend)), by_layer, reaction)
+        by_layer = parse_rules(rules, " in the node's rules")
+        sampling = Sampling(parse_names(backend), by_layer, reaction, max_error)
         with sampling.applied_to(model.get_model_object("diffusion_model")):
             pass  # so that a refusal shows on this node
         model = model.clone()

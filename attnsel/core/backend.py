@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from attnsel.core.advice.cards import Card
 from attnsel.core.advice.causes import UNKNOWN, explain
 from attnsel.core.advice.installs import advice_for
+from attnsel.core.budget import DEFAULT_MAX_ERROR, UNLIMITED
 from attnsel.core.errors import Rejection
 from attnsel.core.limits import Limits, Reason, reasons_against
 from attnsel.core.platform import Platform, package
@@ -87,12 +88,23 @@ class Kernel:
     """A compiled graph can hold it, also in a CUDA graph."""
     recorded: bool = False
     """It replays launches that were recorded for one layout, and is an op for any tracer."""
+    balances: bool = False
+    """It balances q's and k's channels before it rounds them."""
+    skips_tiles: bool = False
+    """So its error differs much from row to row."""
     second_derivatives: Literal["yes", "raises", "wrong"] = "wrong"
     """What differentiating its backward does."""
 
 
 def multiples_of_8(limit: int) -> range:
     return range(8, limit + 1, 8)
+
+
+def usual_budget(spec: CallSpec) -> float:
+    """The calls that a `Sparse` leaves dense are not less accurate than it asks."""
+    return min(
+        spec.max_error or DEFAULT_MAX_ERROR, spec.sparse.max_error if spec.sparse else UNLIMITED
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +115,10 @@ class Backend:
     load: Callable[[Platform, CallSpec], Kernel]
     """Called only for a call within the limits. Whatever it raises becomes a rejection."""
     exact: bool = True
+    usual_error: float = 0.0
+    """On Gaussian inputs. `fast` passes it over under a smaller budget."""
+    max_error: Callable[[CallSpec], float | None] = usual_budget
+    """The budget of a lossy backend's call, or None to leave it unchecked."""
     trains_lossily: bool = False
     """It has a backward although it is not exact. Of the automatic names, `fast_train` times it."""
     requirements: tuple[Requirement, ...] = ()

@@ -28,6 +28,8 @@ class Options(NamedTuple):
     return_lse: bool = False
     exact: bool = False
     """The model forbids a lossy backend for this call."""
+    max_error: float | None = None
+    """Named at the call. It is in the call's policy by the time of planning."""
     window: Window | None = None
     ring: str = ""
     """The name of the process group whose other ranks hold the rest of the keys."""
@@ -53,14 +55,25 @@ class Structure:
 
 
 @dataclass(slots=True)
+class Measured:
+    """What is known about one lossy call. Its tensors stay on the device."""
+
+    verdicts: torch.Tensor | None = None
+    """Float32 [heads, 2]: each head's estimated error after mending, and 1 if it was redone."""
+    densities: torch.Tensor | None = None
+    """Of a sparse kernel's blocks."""
+    on_backward: Callable[[torch.Tensor], None] | None = None
+    """Dispatch sets this, to get the verdicts on the gradients."""
+
+
+@dataclass(slots=True)
 class Result:
     out: torch.Tensor  # [B, H, Sq, Dv]
     lse: torch.Tensor | None = None
     """If it was asked for: each row's log-sum-exp, float32 [B, H, Sq], without a gradient."""
     state: Sequence[torch.Tensor] = ()
     """What a kernel's forward leaves for its backward, such as the seed of its dropout."""
-    measured: torch.Tensor | None = None
-    """A sparse kernel's density and estimated error."""
+    measured: Measured | None = None
 
     def with_out(self, out: torch.Tensor) -> Result:
         return Result(out, self.lse, measured=self.measured)

@@ -25,7 +25,7 @@ class Sparse:
     start: float = 0.2
     """Calls stay dense until this share of the denoising run is done."""
     density: float | None = None
-    """A fixed share of the tiles, instead of `max_error`."""
+    """A fixed share of the tiles. Only a `max_error` given beside the backend then applies."""
     progress: Callable[[], float] | None = None
     """Gives the share that is done. A diffusers pipeline and the ComfyUI node have their own."""
 

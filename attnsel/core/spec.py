@@ -110,6 +110,8 @@ class CallSpec(NamedTuple):
     in_graph: bool = False
     """The plan is traced into a compiled graph, and its sizes may be symbols."""
     sparse: Sparse | None = None
+    max_error: float | None = None
+    """The user's, if any. A kernel and its transforms see the one that applies to them."""
 
     def remade(self, shapes: Sequence[Shape | None]) -> CallSpec:
         """With contiguous tensors of these shapes. None leaves that tensor as it is."""

@@ -8,6 +8,7 @@ import torch
 
 from attnsel.adapters.probe import hardware, hardware_of
 from attnsel.core import tensors as measures
+from attnsel.core.budget import UNLIMITED
 from attnsel.core.call import Call, Options
 from attnsel.core.limits import LOSSY_TOLERANCE
 from attnsel.core.platform import capability
@@ -56,9 +57,9 @@ def gaussian_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> T
 def run_on(
     name: str, tensors: Tensors, mask: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, str]:
-    """The output of exactly this backend, whatever ATTNSEL_BACKEND says, and its kernel's name."""
+    """This very backend's output, unmended, whatever ATTNSEL_BACKEND says; and its kernel."""
     call, options = Call(*tensors, mask), Options()
-    context = context_of(call, options, NO_LAYER, policy_of((name,)))
+    context = context_of(call, options, NO_LAYER, policy_of((name,), max_error=UNLIMITED))
     return attend(context, call, options).out, context.plans[0].choice.source
 
 

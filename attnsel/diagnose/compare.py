@@ -13,6 +13,7 @@ from attnsel.adapters import registry, sparse
 from attnsel.adapters.transforms import split
 from attnsel.compat import state
 from attnsel.core.advice.messages import one_line
+from attnsel.core.budget import UNLIMITED
 from attnsel.core.call import Call, Options, Run
 from attnsel.core.errors import UnsupportedError, UsageError
 from attnsel.core.names import AUTOMATIC
@@ -53,7 +54,9 @@ class _Observer:
         self._unusable: set[tuple[str, str]] = set()
 
     def _runner(self, backend: str, options: Options, training: bool) -> Run:
-        policy = policy_of((backend,), sparse=self._comparison._sparse)
+        # Unmended, so that it shows which layers a kernel suits.
+        sparse = self._comparison._sparse if backend == "sparse" else None
+        policy = policy_of((backend,), sparse=sparse, max_error=UNLIMITED)
         return lambda call: run.run(Context(policy, training), call, options)
 
     def _time(self, backend: str, call: Call, options: Options, training: bool) -> float:

@@ -14,6 +14,7 @@ from attnsel.core.errors import UnsupportedError
 from attnsel.core.respelling import PYTHON, Respelling, respelled
 from attnsel.dispatch.huge_logits import LogitWatch
 from attnsel.dispatch.report import Record
+from attnsel.dispatch.trainable import Trainable
 from attnsel.planning.weights import float32_weights
 
 
@@ -28,6 +29,8 @@ class Caller:
     """The share of the denoising run that is done, if its pipeline or sampler can tell."""
     own_progress: Callable[[], float] | None = None
     """The same from the user's `Sparse`, which wins."""
+    trainable: Trainable | None = None
+    """Of the model that it belongs to."""
 
     def __init__(self, name: str = "this call", module: nn.Module | None = None) -> None:
         self.name = name

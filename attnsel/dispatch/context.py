@@ -11,6 +11,7 @@ from attnsel.core.call import Call, Options, Result
 from attnsel.core.spec import FAKE, HIGHER_ORDER, TRANSFORM
 from attnsel.dispatch.caller import NO_LAYER, Caller
 from attnsel.dispatch.checkpoint import Checkpoints, Forward, enclosing_checkpoints, form_of
+from attnsel.dispatch.progress import progress_now
 from attnsel.planning.describe import Conditions
 from attnsel.planning.plan import Plan
 from attnsel.planning.policy import Policy
@@ -65,18 +66,19 @@ def _find_checkpoints(context: Context, call: Call, options: Options, grad_enabl
 def _may_be_training(context: Context, grad_enabled: bool) -> bool:
     """Although no tensor of the call needs a gradient."""
     hides_gradients = context.checkpoints is not None and context.checkpoints.may_hide_gradients
-    is_declared = context.policy is not None and context.policy.training
-    return (
-        context.opaque == HIGHER_ORDER
-        or (context.opaque == TRANSFORM and grad_enabled)  # vmap hides who needs a gradient
-        or (is_declared and (grad_enabled or hides_gradients))
-    )
+    if context.opaque == HIGHER_ORDER or (context.opaque == TRANSFORM and grad_enabled):
+        return True  # vmap hides who needs a gradient
+    policy, trainable = context.policy, context.caller.trainable
+    if policy is not None and policy.training:
+        return grad_enabled or hides_gradients
+    # A frozen layer of a model that trains.
+    may_be_lossy = grad_enabled and policy is not None and policy.may_be_lossy
+    return may_be_lossy and trainable is not None and trainable.asked_by(context.caller)
 
 
 def _is_early(caller: Caller, start: float) -> bool:
-    progress = caller.own_progress or caller.progress
-    done = progress() if progress else None
-    caller.record.sparsity.lacks_progress |= done is None
+    done = caller.own_progress() if caller.own_progress else progress_now(caller.progress)
+    caller.record.lacks_progress |= done is None
     return done is not None and done < start
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from attnsel.core.budget import UNLIMITED
 from attnsel.core.cache import BoundedCache
 from attnsel.core.errors import Rejection
 from attnsel.core.text import family, table
-from attnsel.dispatch.sparsity import Sparsity, described
+from attnsel.dispatch.tally import Tally, Totals
 from attnsel.planning.plan import Choice, Plan, choice_of
 
 _MOST_CHOICES = 64
+_Totals = dict[str, dict[str, Totals]]  # by layer, and then by backend
 IDLE = "ran without calling scaled_dot_product_attention"
 
 
@@ -23,7 +26,9 @@ class _Calls(dict[Choice, int]):
             for old in list(self)[: _MOST_CHOICES // 2]:
                 count, bare = (
                     self.pop(old, 0),
-                    choice_of(old.backend, old.source, why_dense=old.why_dense),
+                    choice_of(
+                        old.backend, old.source, why_dense=old.why_dense, max_error=old.max_error
+                    ),
                 )
                 self[bare] = self.get(bare, 0) + count
         return self.get(choice, 0)
@@ -44,7 +49,9 @@ class Record:
         # Compiled code can set a flag, but not count.
         self.left_to_torch_when_compiled = self.idle_when_compiled = self.ran_in_graph = False
         self.retries = self.failed_retries = 0
-        self.sparsity = Sparsity()
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        """Of its checked calls, by backend."""
+        self.lacks_progress = False
         self.failures: BoundedCache[Hashable, tuple[Rejection, ...]] = BoundedCache(256)
         """The kernels that could not launch, by the call's key. Other layers may still try them."""
         self._warned = set() if warned is None else warned
@@ -77,7 +84,30 @@ def _calls(records: Iterable[Record]) -> dict[str, int]:
     return dict(calls)
 
 
-def _table_of(layers: dict[str, Record]) -> str:
+def _checked_cells(layers: dict[str, Record], totals: _Totals, backend: str) -> list[str]:
+    found = [totals[name][backend] for name in layers if backend in totals[name]]
+    if not found:
+        return ["", ""]
+    choices = (c for record in layers.values() for c in list(record.calls) if c.backend == backend)
+    budget = max((each.max_error or 0 for each in choices), default=0)
+    error = f"{_largest(found):.3f}" + f" of {budget:g}" * (0 < budget < UNLIMITED)
+    return [error, str(sum(each.redone for each in found))]
+
+
+def _largest(totals: Iterable[Totals]) -> float:
+    return max((each.error for each in totals), key=lambda error: (math.isnan(error), error))
+
+
+def _sparse_lines(layers: dict[str, Record], totals: _Totals) -> Iterator[str]:
+    used = {name: each["sparse"] for name, each in totals.items() if "sparse" in each}
+    rows = [[name, f"{each.density or 0:.2f}", f"{each.error:.3f}"] for name, each in used.items()]
+    if rows:
+        yield table(["Sparse layer", "Mean density", "Largest estimated error"], rows)
+    if any(layers[name].lacks_progress for name in used):
+        yield "Sparsity started at once, since the run's progress is unknown. Pass it to Sparse."
+
+
+def _table_of(layers: dict[str, Record], totals: _Totals) -> str:
     """One row for each backend in each family of layers."""
     names: dict[tuple[str, str, str], set[str]] = {}
     counts: Counter[tuple[str, str, str]] = Counter()
@@ -95,14 +125,16 @@ def _table_of(layers: dict[str, Record]) -> str:
         for row, count in (rows or {(group, "-", "no call yet"): 0}).items():
             names.setdefault(row, set()).add(name)
             counts[row] += count
+    checked = ["Error", "Heads redone"] * any(totals.values())
     return table(
-        ["Layers", "Backend", "Calls", "Kernel"],
+        ["Layers", "Backend", "Calls", "Kernel", *checked],
         [
             [
                 min(each) if len(each) == 1 else f"{row[0]} ({len(each)})",
                 row[1],
                 counts[row] or "-",  # what was not counted gets no number
                 row[2],
+                *(_checked_cells({n: layers[n] for n in each}, totals, row[1]) if checked else ()),
             ]
             for row, each in names.items()
         ],
@@ -122,25 +154,30 @@ class Report:
         """Why backends earlier in the list, or candidates of `auto` and `fast`, did not run."""
         self.retries: dict[str, int] = {n: r.retries for n, r in layers.items() if r.retries}
         """For each layer, the calls that were not finite and ran again on fp32."""
-        sparsities = {name: record.sparsity for name, record in layers.items()}
-        self.errors: dict[str, float] = {
-            n: s.density_and_error()[1] for n, s in sparsities.items() if s.calls
+        totals = {
+            name: {backend: tally.totals() for backend, tally in list(record.tallies.items())}
+            for name, record in layers.items()
         }
-        """For each layer, the largest estimated error of its sparse calls."""
+        self.errors: dict[str, float] = {n: _largest(t.values()) for n, t in totals.items() if t}
+        """For each layer, the largest estimated error of any lossy head, after mending."""
+        redone = {n: sum(each.redone for each in t.values()) for n, t in totals.items()}
+        self.redone: dict[str, int] = {name: count for name, count in redone.items() if count}
+        """For each layer, the heads that were computed exactly because of the budget."""
         dense: Counter[str] = Counter()
         for choice, count in (each for r in layers.values() for each in list(r.calls.items())):
             dense[choice.why_dense] += count
         self._sparsity = [f"Dense calls, since {why}: {n}" for why, n in dense.items() if why]
-        self._sparsity[:0] = described(sparsities)
+        self._sparsity[:0] = _sparse_lines(layers, totals)
         self._failed_retries = sum(record.failed_retries for record in layers.values())
         measured = (c.measured for r in layers.values() for c in list(r.calls) if c.measured)
         self._measured = list(dict.fromkeys(measured))
-        self._table = _table_of(layers) if layers else "No backend is set on this model."
+        self._table = _table_of(layers, totals) if layers else "No backend is set on this model."
 
     def __repr__(self) -> str:
         measured = (f"Measured {line}" for line in self._measured)
         skipped = (f"Skipped {each.backend}: {each.reason}" for each in self.skipped)
         lines = [self._table, *self._sparsity, *measured, *skipped]
+        lines += [f"Heads redone exactly: {name} ({count})" for name, count in self.redone.items()]
         lines += [f"Retried in fp32: {name} ({count})" for name, count in self.retries.items()]
         if self._failed_retries:
             lines.append(f"Still not finite after the retry: {self._failed_retries}")

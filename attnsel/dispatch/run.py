@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -27,7 +28,19 @@ def attend(context: Context, call: Call, options: Options) -> Result:
         context.caller.record.count(context.plans)
         if context.checkpoints is not None:
             context.checkpoints.note(context.as_forward())
+        if context.policy.sparse is not None and context.caller.module() is None:
+            _announce_if_dense(context)
     return result
+
+
+def _announce_if_dense(context: Context) -> None:
+    """A call outside any layer has no report that could say so."""
+    choice = context.plans[0].choice
+    is_alone = context.policy is not None and context.policy.names == ("sparse", "fast")
+    if is_alone and choice.backend != "sparse" and not context.is_early:
+        reasons = [each.reason for each in choice.skipped if each.backend == "sparse"]
+        why = f"{choice.why_dense}." if choice.why_dense else " ".join(reasons) or choice.source
+        warnings.warn(f"attnsel: sparse calls ran dense, as under fast, since {why}", stacklevel=1)
 
 
 def run(context: Context, call: Call, options: Options) -> Result:
@@ -53,7 +66,7 @@ def run(context: Context, call: Call, options: Options) -> Result:
         return _fall_through(failure, plan, key, context, call, options)
     context.plans += (plan,)
     if result.measured is not None:
-        record.sparsity.note(result.measured)
+        record.tallies[plan.choice.backend].add(result.measured)
     return result
 
 

@@ -17,9 +17,10 @@ from attnsel.core.errors import UsageError, unsupported
 from attnsel.core.sparse import options_in
 from attnsel.core.spec import CallSpec
 from attnsel.core.text import family
+from attnsel.dispatch.progress import progress_of
 from attnsel.dispatch.report import Record, Report
+from attnsel.dispatch.trainable import Trainable
 from attnsel.integrations import context_parallel, diffusers, targets, transformers
-from attnsel.integrations.progress import progress_of
 from attnsel.planning.check import declared_spec, exact_alternatives, rejections_of_all
 from attnsel.planning.policy import (
     BackendChoice,
@@ -121,6 +122,18 @@ def _checkpoints_around() -> list[object]:
     return [each.identity for each in found]
 
 
+def _make_others_exact(model: object, policy: Policy) -> None:
+    """An earlier `fast` reached every component of a pipeline, and a name does not."""
+    meant = _meant_for(model, policy)
+    others = {name: part for name, part in targets.components(model).items() if name not in meant}
+    for prefix, part in others.items():
+        for route in filter(None, map(subclass.route_of, part.modules())):
+            came_from_pipeline = route.name.split(".")[0] == prefix
+            if came_from_pipeline and route.policy is not None and route.policy.may_be_lossy:
+                exact = with_names(route.policy, ("auto",))
+                route.settle(route.setting._replace(policy=exact, record=Record()))
+
+
 def _install(
     model: object,
     backend: BackendChoice,
@@ -129,9 +142,10 @@ def _install(
     training: bool,
     rules: Rules,
     on_nonfinite: OnNonFinite,
+    max_error: float | None,
 ) -> Policy:
     declared_spec(None, autocast, mask, training)
-    policy = requested_policy(backend, mask, on_nonfinite, bool(training))
+    policy = requested_policy(backend, mask, on_nonfinite, bool(training), max_error)
     ruled = _layers(model, policy, requested_rules(rules))
     policies = {
         layer: policy if rule is None else with_names(policy, rule.names, rule.sparse)
@@ -142,12 +156,15 @@ def _install(
         what = type(model).__name__ if each == policy else family(layers[0].name)
         _require_fit(each, layers, what, autocast)
     warned: set[str] = set()
-    in_place = bool(_checkpoints_around())
+    in_place, trainable = bool(_checkpoints_around()), Trainable(targets.components(model).values())
+    if not policy.may_be_lossy:
+        _make_others_exact(model, policy)
     for layer, route in zip(policies, _attach(model, list(policies)), strict=True):
         sparse = options_in(backend) if (rule := ruled[layer]) is None else rule.sparse
         own_progress = sparse.progress if sparse else None
         route.settle(Setting(layer.name, policies[layer], Record(warned), own_progress, in_place))
         route.progress = progress_of(model) or route.progress
+        route.trainable = trainable.with_parts_of(route.trainable)
     return policy
 
 
@@ -169,6 +186,7 @@ def set_backend(
     training: bool = False,
     rules: Rules = None,
     on_nonfinite: OnNonFinite = None,
+    max_error: float | None = None,
 ) -> None:
     """Run the attention of a module, or of a diffusers pipeline, on `backend`.
 
@@ -182,8 +200,9 @@ def set_backend(
 
     `rules` maps a glob over layer names to another backend; the first match wins.
     `on_nonfinite` is "retry" to run a call that gave NaN or infinity again in float32, or "raise".
+    `max_error` is the relative error allowed in each head of a lossy call; the rest is exact.
     """
-    policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite)
+    policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite, max_error)
     bypass.watch_next_pass(_meant_for(model, policy), again=True)
 
 
@@ -204,12 +223,13 @@ def use_backend(
     training: bool = False,
     rules: Rules = None,
     on_nonfinite: OnNonFinite = None,
+    max_error: float | None = None,
 ) -> Iterator[None]:
     """`set_backend` for one block, after which the earlier backend and its report return."""
     modules = targets.all_modules(targets.components(model))
     routes = {module: route for module in modules if (route := subclass.route_of(module))}
     before = {m: r.setting for m, r in routes.items() if r.policy is not None}
-    policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite)
+    policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite, max_error)
     bypass.watch_next_pass(_meant_for(model, policy), again=False)
     try:
         yield

@@ -204,14 +204,17 @@ class Program:
         return buffers[len(self._inputs) : -1]
 
 
-def run_once(launcher: Launcher, *inputs: torch.Tensor | None) -> list[torch.Tensor]:
-    """Record for these tensors, the first of which says where, and replay."""
+def recorded_for(launcher: Launcher, *inputs: torch.Tensor | None) -> Program:
+    """For tensors like these, the first of which says where."""
 
     def like(x: torch.Tensor) -> torch.Tensor:
-        if x.dim() == 4 and x.element_size() == 2:
+        if x.dim() == 4 and x.is_floating_point():
             return stand_in(x.shape, x.stride(), x.dtype)
         return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
     assert inputs[0] is not None
-    stand_ins = (None if x is None else like(x) for x in inputs)
-    return Program(launcher, inputs[0].device, *stand_ins)(*inputs)
+    return Program(launcher, inputs[0].device, *(None if x is None else like(x) for x in inputs))
+
+
+def run_once(launcher: Launcher, *inputs: torch.Tensor | None) -> list[torch.Tensor]:
+    return recorded_for(launcher, *inputs)(*inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,9 +18,16 @@ ROTATION_SIGNS = 0x5A3C_96E1_74D2_0BC7
 QUERY_NORM_LIMIT = 576.0
 KEY_NORM_LIMIT = 440.0
 
+# Balancing multiplies a channel of q, and divides that of k, by a power of two up to this one.
+MAX_BALANCE_EXPONENT = 8
+SAMPLED_QUERIES = 512  # of each K/V head's queries, for their channels' sizes
+# Rounding moves a logit by about this much, times scale * |q| * |k| / sqrt(head dim).
+LOGIT_NOISE = 0.01
+
 BACKWARD_TILE = 64  # queries, and keys
 
 ValueFormat = Literal["float16", "e4m3", "int8"]
+USUAL_ERROR: dict[ValueFormat, float] = {"float16": 0.012, "int8": 0.016, "e4m3": 0.04}
 
 
 @dataclass(frozen=True)
@@ -61,3 +69,16 @@ def queries_per_turn(dim: int) -> int:
 def key_sample_stride(key_length: int) -> int:
     """K's mean is taken over 512 to 1023 keys. Softmax ignores the shift, so near will do."""
     return max(1, key_length // 512)
+
+
+def noise_per_norms(scale: float, dim: int) -> float:
+    """The noise in a logit, over |q| * |k|."""
+    return LOGIT_NOISE * max(abs(scale), 1e-30) / math.sqrt(dim)
+
+
+def noise_limit(max_error: float) -> float:
+    """The noise in a head's logits above which it is sure to miss the budget.
+
+    Small noise passes straight into the output. Large noise shows only in the rows with near ties.
+    """
+    return max(3 * max_error, (max_error / 0.09) * (max_error / 0.09))

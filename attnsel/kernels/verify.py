@@ -45,6 +45,8 @@ class _Trial:
             draw(1, 2, length, kernel_key.head_dim, device="cpu").to(kernel_key.dtype)
             for length in (200, 333, 333)
         ]
+        self.tensors[0][..., 3] /= 16  # a channel that must be balanced
+        self.tensors[1][..., 3] *= 16
         self.keep = torch.arange(333, device="cpu")[None] % 5 != 2 if kernel_key.masked else None
         self.key, self.scale = kernel_key, kernel_key.head_dim**-0.5
 
@@ -66,16 +68,15 @@ class _Trial:
 
 
 def _forward_errors(variant: Variant, trial: _Trial) -> list[float]:
-    form = "natural" if trial.key.lse else "none"
-    output, *lse = trial.run(variant.forward, causal=trial.key.causal, lse=form)
+    output, *lse = trial.run(variant.forward, causal=trial.key.causal, lse=trial.key.lse)
     # A log-sum-exp's difference is the relative error of the row's sum.
     gaps = [(x.cpu() - trial.scores().logsumexp(3)).square().mean().sqrt() for x in lse]
     return [relative_error(output, trial.expected()), *map(float, gaps)]
 
 
 def _backward_errors(variant: BackwardVariant, trial: _Trial) -> list[float]:
-    gradient, causal = trial.tensors[1][:, :, :200].flip(3), trial.key.causal
-    results = trial.run(variant.after.forward, causal=causal, lse="for the backward")
+    gradient, causal = trial.tensors[2][:, :, :200].flip(3), trial.key.causal
+    results = trial.run(variant.after.forward, causal=causal, lse=True)
     found = trial.run(variant.backward, *results, gradient, causal=causal)
     query, key, value, gradient = (x.double() for x in (*trial.tensors, gradient))
     weights, of_weights = trial.scores().softmax(3), gradient @ value.mT
@@ -88,9 +89,9 @@ def _sparse_errors(variant: Variant, trial: _Trial) -> list[float]:
     """With every tile run; and with tokens of two kinds, which summaries stand in for well."""
     from attnsel.kernels.sparse import call
 
-    (_, key, value), errors = trial.tensors, []
+    (query, key, value), errors = trial.tensors, []
     kinds = torch.arange(key.shape[2], device="cpu") % 2
-    alike = [key, key[:, :, kinds] / 4, value[:, :, kinds] + value]
+    alike = [query, key[:, :, kinds] / 4, value[:, :, kinds] + value]
     for tensors, density in ((trial.tensors, 1), (alike, 0.1)):
         trial.tensors = tensors
         output, _ = trial.run(call.attend, variant=variant, options=Sparse(density=density))

@@ -29,6 +29,8 @@ class Candidate:
     backend: Backend
     kernel: Kernel
     strategy: Strategy = "mask"
+    max_error: float | None = None
+    """The budget that its calls are held to, if they are checked."""
 
     @property
     def name(self) -> str:
@@ -37,7 +39,8 @@ class Candidate:
     @property
     def label(self) -> str:
         """Its name in the cache on disk, which changes whenever the kernel may have."""
-        return f"{self.name} ({self.backend.fingerprint or self.kernel.source})"
+        checked = "" if self.backend.exact else ", checked"
+        return f"{self.name} ({self.backend.fingerprint or self.kernel.source}{checked})"
 
 
 def is_large(spec: CallSpec, kernel: Kernel) -> bool:
@@ -54,6 +57,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def budget_of(backend: Backend, spec: CallSpec) -> float | None:
+    return None if backend.exact else backend.max_error(spec)
+
+
 def rejections_of(backend: Backend, platform: Platform, spec: CallSpec) -> list[Rejection]:
     """Every reason against the call that shows before a kernel is loaded."""
     found = backend.rejections(platform, spec) + known_faults.refusals(backend.name, platform, spec)
@@ -61,6 +68,10 @@ def rejections_of(backend: Backend, platform: Platform, spec: CallSpec) -> list[
     if spec.opaque not in ("", SUBCLASS) and not follows:
         reason = f"the call is under {spec.opaque}, which {backend.name} cannot follow."
         found.append(Rejection(backend.name, "transform", reason, "Use auto or math for this."))
+    is_unseen = spec.opaque not in ("", SUBCLASS) or spec.dropout > 0
+    if is_unseen and backend.fingerprint and budget_of(backend, spec):
+        reason = f"its error cannot be checked under {spec.opaque or 'dropout'}."
+        found.append(Rejection(backend.name, "transform", reason, "Use auto for this."))
     if platform.gpus and any(each.subject == "device" for each in found):
         # Nobody is sent to install or change anything for a kernel that their card cannot run.
         fix = f"Use auto, since {backend.name} cannot run on this GPU anyway."
@@ -70,7 +81,8 @@ def rejections_of(backend: Backend, platform: Platform, spec: CallSpec) -> list[
 
 def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Candidate]:
     def candidate(strategy: Strategy) -> Candidate:
-        return Candidate(backend, backend.load(platform, kernel_spec(spec, strategy)), strategy)
+        kernel = backend.load(platform, kernel_spec(spec, strategy))
+        return Candidate(backend, kernel, strategy, budget_of(backend, spec))
 
     padding = spec.mask and spec.mask.padding
     if not padding or spec.mask_kind == "none" or backend.key_mask:
@@ -79,7 +91,7 @@ def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Cand
     kernel, (_, heads, queries, _) = found[0].kernel, spec.query_shape
     is_sound = not spec.return_lse and not known_faults.must_be_split(kernel, platform, spec)
     if kernel.bind_varlen is not None and padding.samples > 1 and is_sound:
-        found.insert(heads * queries >= _ROWS_THAT_FILL, Candidate(backend, kernel, "varlen"))
+        found.insert(heads * queries >= _ROWS_THAT_FILL, replace(found[0], strategy="varlen"))
     if backend.limits(platform, spec).dense_mask:
         masked = candidate("mask")
         gains = is_large(spec, masked.kernel) and not backend.fingerprint

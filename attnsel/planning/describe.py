@@ -109,6 +109,7 @@ def describe(call: Call, options: Options, conditions: Conditions) -> CallSpec:
         enabled=Switches(*switches),
         opaque=conditions.opaque,
         sparse=conditions.policy.sparse if conditions.policy else None,
+        max_error=conditions.policy.max_error if conditions.policy else None,
     )
 
 

@@ -18,6 +18,7 @@ from attnsel.core.spec import CallSpec, Shape, dim_order
 from attnsel.core.tensors import are_aligned
 from attnsel.masks import unpad
 from attnsel.planning import autograd, kernel_op
+from attnsel.planning.budget import Budget
 from attnsel.planning.candidates import Candidate
 from attnsel.planning.describe import compute_dtype, result_dtype
 
@@ -77,12 +78,16 @@ def _for_masks(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
 def _inside(candidate: Candidate, spec: CallSpec, torch_uses_math: bool) -> Iterator[Transform]:
     kernel, inner = candidate.kernel, unpad.kernel_spec(spec, candidate.strategy)
     yield from _for_tensors(kernel, spec)
-    if spec.mask is not None and spec.mask.padding is not None:
+    is_padded = spec.mask is not None and spec.mask.padding is not None
+    if is_padded:
         yield unpad.fill_padded_queries
-        if candidate.strategy != "varlen":
-            yield unpad.with_key_mask if candidate.strategy == "mask" else unpad.on_kept_keys
     elif spec.mask is not None and spec.causal:
         yield semantics.merge_causal
+    # A package is checked with its workarounds, and attnsel's own kernels in `_bind_kernel`.
+    if spec.max_error is not None and not kernel.recorded:
+        yield Budget(kernel).transform
+    if is_padded and candidate.strategy != "varlen":
+        yield unpad.with_key_mask if candidate.strategy == "mask" else unpad.on_kept_keys
     if spec.training and not spec.opaque:
         yield from _for_derivatives(candidate, torch_uses_math)
     yield from _for_masks(kernel, inner)
@@ -108,6 +113,13 @@ def _bind_kernel(candidate: Candidate, spec: CallSpec) -> Run:
         return kernel_op.bind(candidate.backend, spec)
     varlen = kernel.bind_varlen if candidate.strategy == "varlen" else None
     passes = (varlen or kernel.bind)(spec)
+    if spec.max_error is not None and kernel.recorded:
+        budget = Budget(kernel)
+        return (
+            budget.with_backward(passes, spec)
+            if passes.backward
+            else budget.around(passes.forward, spec)
+        )
     # torch's own autograd serves its tracers and transforms, and a learned mask.
     if not spec.training or (spec.opaque and not kernel.recorded):
         return passes.forward
@@ -125,6 +137,7 @@ def bind(candidate: Candidate, spec: CallSpec) -> Run:
         return mask_format(plain, spec) if mask_format and spec.mask else plain(spec)
 
     rest: Bind = innermost
+    spec = spec._replace(max_error=candidate.max_error)
     for transform in reversed(transforms_for(candidate, spec)):
         rest = partial(transform, rest)
     return rest(spec)

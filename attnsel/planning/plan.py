@@ -44,6 +44,7 @@ class Choice:
     """The timings behind an automatic choice."""
     why_dense: str = ""
     """Under `Sparse`."""
+    max_error: float | None = None
 
 
 choice_of = functools.lru_cache(maxsize=1024)(Choice)
@@ -173,7 +174,7 @@ class Planner:
                     continue
                 source = ": ".join(filter(None, [candidate.kernel.source, candidate.kernel.detail]))
                 reasons = (tuple(dict.fromkeys(skipped)), measured, self._why_dense)
-                choice = choice_of(candidate.backend.name, source, *reasons)
+                choice = choice_of(candidate.backend.name, source, *reasons, candidate.max_error)
                 return Plan(run, choice, self._spec, candidate, lasting)
         raise self._refusal(skipped)
 

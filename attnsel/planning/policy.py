@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from attnsel.adapters import int8, kitchen, registry, sdpa_flash
-from attnsel.core.backend import Backend
+from attnsel.core import budget
+from attnsel.core.backend import Backend, usual_budget
 from attnsel.core.errors import UsageError
 from attnsel.core.names import AUTOMATIC, VARIABLE, is_blank
 from attnsel.core.platform import Platform
@@ -51,10 +52,17 @@ class Policy:
     """`auto` and `fast` time their candidates instead of following a fixed order."""
     sparse: Sparse | None
     """Without its progress function, which may hold a whole pipeline. The layer keeps that."""
+    max_error: float | None
+    """None leaves each backend its own."""
 
     @property
     def automatic(self) -> bool:
         return all(name in AUTOMATIC for name in self.names)
+
+    @property
+    def may_be_lossy(self) -> bool:
+        others = (name for name in self.names if name != "auto")
+        return any(name in AUTOMATIC or not registry.backend_named(name).exact for name in others)
 
     @property
     def accepts_torch(self) -> bool:
@@ -84,9 +92,10 @@ def policy_of(
     training: bool = False,
     measure: bool = True,
     sparse: Sparse | None = None,
+    max_error: float | None = None,
 ) -> Policy:
     sparse = sparse and replace(sparse, progress=None)
-    return _interned(names, mask, on_nonfinite, training, measure, sparse)
+    return _interned(names, mask, on_nonfinite, training, measure, sparse, max_error)
 
 
 @functools.cache
@@ -124,12 +133,24 @@ def _requested_reaction(on_nonfinite: OnNonFinite) -> OnNonFinite:
     return reaction
 
 
+def _requested_max_error(given: object) -> float | None:
+    max_error = budget.valid_max_error(given)
+    override = budget.parse_max_error(os.environ.get(budget.VARIABLE, ""), budget.VARIABLE)
+    if override is not None:
+        announce(budget.VARIABLE, f"{override:g}", "max_error")
+    return override or max_error
+
+
 def with_names(policy: Policy, names: tuple[str, ...], sparse: Sparse | None = None) -> Policy:
-    sparse = (sparse or Sparse()) if "sparse" in names else None
+    """The bare name sparse takes the policy's budget, and a `Sparse` keeps its own."""
+    if sparse is None and "sparse" in names:
+        sparse = Sparse(min(policy.max_error, 1.0)) if policy.max_error else Sparse()
+    sparse = sparse if "sparse" in names else None
     if names[-1] == "sparse":
         names = (*names, "fast")
     measure = _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
-    return policy_of(names, policy.mask, policy.on_nonfinite, policy.training, measure, sparse)
+    options = (policy.mask, policy.on_nonfinite, policy.training, measure)
+    return policy_of(names, *options, sparse, policy.max_error)
 
 
 def requested_policy(
@@ -137,9 +158,19 @@ def requested_policy(
     mask: MaskPromise = None,
     on_nonfinite: OnNonFinite = None,
     training: bool = False,
+    max_error: float | None = None,
 ) -> Policy:
-    options = policy_of((), mask, _requested_reaction(on_nonfinite), training)
+    reaction, max_error = _requested_reaction(on_nonfinite), _requested_max_error(max_error)
+    options = policy_of((), mask, reaction, training, max_error=max_error)
     return with_names(options, requested_names(choice), options_in(choice))
+
+
+def with_max_error(policy: Policy | None, max_error: float | None) -> Policy | None:
+    """A layer's policy, for a call that may name a budget of its own."""
+    if policy is None or max_error is None:
+        return policy
+    options = (policy.mask, policy.on_nonfinite, policy.training, policy.measure, policy.sparse)
+    return policy_of(policy.names, *options, _requested_max_error(max_error))
 
 
 def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:
@@ -150,7 +181,11 @@ def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Back
         # Such a torch, as on Windows, would settle for its slowest fused kernel.
         names = ["flash", "cudnn"] if spec.mask_kind == "none" else ["cudnn"]
     backends = [*lossy, *map(registry.backend_named, [*names, "sdpa"])]
-    return [each for each in backends if is_switched_on(each, spec)]
+    return [
+        each
+        for each in backends
+        if is_switched_on(each, spec) and each.usual_error <= usual_budget(spec)
+    ]
 
 
 def fixed_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:

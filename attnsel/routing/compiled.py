@@ -69,5 +69,11 @@ def attend(
         counters.start_counting_on(str(device))
         counts, label = route.counters[str(device)], route.graph_policy
         unchecked(_note_graph, route)
-    fields = (options.is_causal, options.scale, options.enable_gqa, options.exact)
+    fields = (
+        options.is_causal,
+        options.scale,
+        options.enable_gqa,
+        options.exact,
+        options.max_error,
+    )
     return in_graph.attend(tensors, layer_id, counts, label, backend, *fields)  # type: ignore[no-any-return]

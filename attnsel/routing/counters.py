@@ -9,11 +9,14 @@ import torch
 from torch import nn
 
 from attnsel.compat import state
+from attnsel.core.call import Measured
+from attnsel.dispatch.tally import summed
 from attnsel.planning.plan import Choice
 
 _SLOTS = 256
-Counters = dict[str, tuple[torch.Tensor, torch.Tensor]]
-"""By device: a layer's count for each slot, and the slots' numbers."""
+OnDevice = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+"""A layer's count for each slot, the sum of each slot's verdicts, and the slots' numbers."""
+Counters = dict[str, OnDevice]
 _choices: list[Choice] = []
 _numbers: dict[str, torch.Tensor] = {}
 # They outlive a reset, since a CUDA graph is recorded again for each new address.
@@ -23,8 +26,10 @@ _of_module: weakref.WeakKeyDictionary[nn.Module, Counters] = weakref.WeakKeyDict
 def _fill(counters: Counters) -> Counters:
     for device in _numbers.keys() - counters.keys():
         with state.isolated():
-            counters[device] = torch.zeros_like(_numbers[device]), _numbers[device]
-        state.mark_static(counters[device][0], guard=False)
+            verdicts = torch.zeros(_SLOTS, 2, dtype=torch.float32, device=device)
+            counters[device] = torch.zeros_like(_numbers[device]), verdicts, _numbers[device]
+        for own in counters[device][:2]:
+            state.mark_static(own, guard=False)
     return counters
 
 
@@ -50,13 +55,20 @@ def slot_of(choice: Choice) -> int | None:
     return _choices.index(choice) if choice in _choices else None
 
 
-def add_one(counts: torch.Tensor, numbers: torch.Tensor, slot: int) -> None:
-    """All layers read `numbers`, which lets the compiler fuse their additions into one kernel."""
+def add(counters: OnDevice, slot: int, measured: Measured | None) -> None:
+    """All layers read the numbers, which lets the compiler fuse their additions into one kernel."""
+    counts, verdicts, numbers = counters
     counts.add_(numbers == slot)
+    if measured is not None and measured.verdicts is not None:
+        new = torch.where((numbers == slot)[:, None], summed(measured.verdicts), 0.0)
+        errors = torch.maximum(verdicts[:, 0], new[:, 0])
+        verdicts.copy_(torch.stack([errors, verdicts[:, 1] + new[:, 1]], 1))
 
 
-def take(counters: Counters) -> Iterator[tuple[Choice, int]]:
-    """The counts since they were last taken. This waits for the GPU."""
-    for counts, _ in counters.values():
-        yield from (each for each in zip(_choices, counts.tolist(), strict=False) if each[1])
+def take(counters: Counters) -> Iterator[tuple[Choice, int, torch.Tensor]]:
+    """The counts and verdicts since they were last taken. This waits for the GPU."""
+    for counts, verdicts, _ in counters.values():
+        found = zip(_choices, counts.tolist(), verdicts.to("cpu", copy=True)[:, None], strict=False)
+        yield from (each for each in found if each[1])
         counts.zero_()
+        verdicts.zero_()

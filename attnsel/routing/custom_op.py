@@ -28,7 +28,7 @@ from attnsel.dispatch.context import Context, context_of
 from attnsel.masks.segments import Segments
 from attnsel.planning.describe import result_dtype
 from attnsel.planning.normalise import leading_shape
-from attnsel.planning.policy import requested_policy
+from attnsel.planning.policy import requested_policy, with_max_error
 from attnsel.routing.intercept import this_thread
 from attnsel.routing.route import route_of_id
 
@@ -38,9 +38,10 @@ _TENSORS = (
 )
 _SCHEMA = (
     f"({_TENSORS}, SymInt max_seqlen_q, SymInt max_seqlen_k, bool may_end_early, *, "
-    "float dropout_p, bool is_causal, float? scale, bool enable_gqa, bool exact, int[]? window, "
-    "str ring, bool ring_is_uneven, str backend, bool[] needs_gradient, bool grad_enabled, "
-    "ScalarType? autocast) -> (Tensor out, Tensor lse, Tensor number, Tensor random_state)"
+    "float dropout_p, bool is_causal, float? scale, bool enable_gqa, bool exact, float? max_error, "
+    "int[]? window, str ring, bool ring_is_uneven, str backend, bool[] needs_gradient, "
+    "bool grad_enabled, ScalarType? autocast) -> "
+    "(Tensor out, Tensor lse, Tensor number, Tensor random_state)"
 )
 _BACKWARD_SCHEMA = (
     f"(Tensor gradient, {_TENSORS}, Tensor out, Tensor lse, Tensor number, Tensor random_state, "
@@ -118,7 +119,11 @@ def _forward(
     options = Options(**fields, window=window and tuple(window), keeps_lse=trains)  # type: ignore[arg-type]
     this_thread.calls += 1
     route = None if layer_id is None else route_of_id(layer_id)
-    policy = requested_policy(backend or "auto") if route is None else route.policy
+    policy = (
+        with_max_error(route.policy, options.max_error)
+        if route
+        else requested_policy(backend or "auto", max_error=options.max_error)
+    )
     random_state = _random_state(call, options.dropout_p > 0 and trains)
     with _under_autocast(call.query.device, autocast):
         context = context_of(call, options, route or NO_LAYER, policy, grad_enabled)
@@ -258,6 +263,7 @@ def attend(
         scale=options.scale,
         enable_gqa=options.enable_gqa,
         exact=options.exact,
+        max_error=options.max_error,
         window=options.window,
         ring=options.ring,
         ring_is_uneven=options.ring_is_uneven,

@@ -18,7 +18,7 @@ from attnsel.dispatch.caller import NO_LAYER, Caller
 from attnsel.dispatch.context import context_of
 from attnsel.dispatch.run import attend
 from attnsel.masks.segments import Segments
-from attnsel.planning.policy import BackendChoice, requested_policy
+from attnsel.planning.policy import BackendChoice, requested_policy, with_max_error
 from attnsel.routing import compiled
 from attnsel.routing.intercept import count_traced_call, this_thread
 from attnsel.routing.mode import current_route
@@ -74,7 +74,11 @@ def _run_eagerly(
     if route is None and backend is None and not intercept.is_interception_suspended():
         route = route_of_no_layer() if route_of_no_layer else None
     this_thread.calls += 1
-    policy = route.policy if route else requested_policy("auto" if backend is None else backend)
+    policy = (
+        with_max_error(route.policy, options.max_error)
+        if route
+        else requested_policy("auto" if backend is None else backend, max_error=options.max_error)
+    )
     caller = route or NO_LAYER
     if route is None and (sparse := options_in(backend)) and sparse.progress:
         caller = Caller()

@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 import torch
 import torch.nn.functional as F
 
+from attnsel.core.budget import valid_max_error
 from attnsel.core.errors import UsageError
 from attnsel.masks.segments import Segments, require_well_formed
 from attnsel.planning.policy import BackendChoice
@@ -19,7 +20,7 @@ def attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
     attn_mask: torch.Tensor | None = ..., dropout_p: float = ..., is_causal: bool = ...,
     *, scale: float | None = ..., enable_gqa: bool = ..., backend: BackendChoice = ...,
-    return_lse: Literal[False] = ...,
+    return_lse: Literal[False] = ..., max_error: float | None = ...,
 ) -> torch.Tensor: ...  # fmt: skip
 
 
@@ -28,7 +29,7 @@ def attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
     attn_mask: torch.Tensor | None = ..., dropout_p: float = ..., is_causal: bool = ...,
     *, scale: float | None = ..., enable_gqa: bool = ..., backend: BackendChoice = ...,
-    return_lse: Literal[True],
+    return_lse: Literal[True], max_error: float | None = ...,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...  # fmt: skip
 
 
@@ -44,18 +45,21 @@ def attention(
     enable_gqa: bool = False,
     backend: BackendChoice = "auto",
     return_lse: bool = False,
+    max_error: float | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """torch's scaled_dot_product_attention, on `backend`. ATTNSEL_BACKEND replaces `backend`.
 
     Inside a layer that `set_backend` has reached, "auto" stands for that layer's backend.
     With `return_lse`, each row's log-sum-exp comes too: float32 [B, H, Sq], with a gradient.
+    `max_error` is the relative error allowed in each head, if the backend is lossy.
     """
-    if backend == "auto" and not return_lse and is_inside_layer():
+    if backend == "auto" and not return_lse and max_error is None and is_inside_layer():
         arguments = (query, key, value, attn_mask, dropout_p, is_causal)
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
     found = entry.call(
         _given(backend), query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal,
         scale=scale, enable_gqa=enable_gqa, return_lse=bool(return_lse),
+        max_error=valid_max_error(max_error),
     )  # fmt: skip
     return found if return_lse else found[0]
 
@@ -115,6 +119,7 @@ def varlen_attention(
     is_causal: bool = False,
     scale: float | None = None,
     backend: BackendChoice = "auto",
+    max_error: float | None = None,
 ) -> torch.Tensor:
     """`attention` within each of the sequences that lie end to end in [tokens, heads, dim].
 
@@ -123,4 +128,5 @@ def varlen_attention(
     """
     segments = Segments(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+    options["max_error"] = valid_max_error(max_error)
     return call_varlen(_given(backend), query, key, value, segments, **options)[0]

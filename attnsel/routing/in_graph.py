@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from attnsel.adapters import known_faults
@@ -20,7 +22,7 @@ from attnsel.planning.candidates import candidates_of
 from attnsel.planning.describe import describe, key_of
 from attnsel.planning.normalise import Normal
 from attnsel.planning.plan import Choice, Plan, Planner
-from attnsel.planning.policy import Policy, requested_policy
+from attnsel.planning.policy import Policy, requested_policy, with_max_error
 from attnsel.routing import counters, custom_op
 from attnsel.routing.route import GRAPH_POLICIES, label_in_graph
 
@@ -56,6 +58,7 @@ def _traceable_plan(call: Call, options: Options, policy: Policy) -> tuple[Run, 
         plan = _plan_for_example(call, options, policy)
         assert plan.candidate is not None
         (candidate,), _ = candidates_of(plan.candidate.backend, spec)
+        candidate = replace(candidate, max_error=plan.candidate.max_error)
         platform = probe([candidate.backend], spec.device)
         is_split = known_faults.must_be_split(candidate.kernel, platform, spec)
         if is_split or not (candidate.kernel.in_graph and plan.lasting):
@@ -67,21 +70,25 @@ def _traceable_plan(call: Call, options: Options, policy: Policy) -> tuple[Run, 
 def attend(
     tensors: list[torch.Tensor],
     layer_id: torch.Tensor | None,
-    counts: tuple[torch.Tensor, torch.Tensor] | None,
+    counts: counters.OnDevice | None,
     policy_label: str,
     backend: str,
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
     exact: bool,
+    max_error: float | None,
 ) -> torch.Tensor:
     """For sampling, on q, k, v and the mask. A plan that needs the host becomes the custom op."""
     call, scale = Call(*tensors), None if scale is None else float(scale)  # type: ignore[arg-type]
-    options = Options(0.0, bool(is_causal), scale, bool(enable_gqa), exact=bool(exact))
+    max_error = None if max_error is None else float(max_error)
+    flags = (bool(is_causal), scale, bool(enable_gqa))
+    options = Options(0.0, *flags, exact=bool(exact), max_error=max_error)
     found = None
     with state.without_autocast():
         try:
-            policy = GRAPH_POLICIES.get(policy_label) or requested_policy(backend or "auto")
+            policy = with_max_error(GRAPH_POLICIES.get(policy_label), max_error)
+            policy = policy or requested_policy(backend or "auto", max_error=max_error)
             if state.is_fake(call.query) and label_in_graph(policy):
                 found = _traceable_plan(call, options, policy)
         except Exception:  # the op meets the same refusal or failure, and reports it as it should
@@ -89,6 +96,7 @@ def attend(
         slot = None if found is None else counters.slot_of(found[1])
         if found is None or slot is None:
             return custom_op.attend(tensors, options, layer_id, backend)
+        result = found[0](call)
         if counts is not None:
-            counters.add_one(*counts, slot)
-        return found[0](call).out
+            counters.add(counts, slot, result.measured)
+        return result.out

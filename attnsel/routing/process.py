@@ -17,6 +17,7 @@ from attnsel.core.respelling import COMMAND_LINE
 from attnsel.dispatch.context import context_of
 from attnsel.dispatch.report import Record, Report
 from attnsel.dispatch.run import attend
+from attnsel.dispatch.trainable import Trainable
 from attnsel.planning import rules
 from attnsel.planning.autotune import cache
 from attnsel.planning.policy import BackendChoice, requested_policy, with_names
@@ -57,8 +58,10 @@ def _refuse_rules(*_: object) -> NoReturn:
 class WholeProcess:
     """A layer is the innermost module on the stack, and is named within the outermost."""
 
-    def __init__(self, backend: BackendChoice) -> None:
-        self._policy, self._rules = requested_policy(backend), rules.requested_rules(None)
+    def __init__(self, backend: BackendChoice, max_error: float | None = None) -> None:
+        self._policy = requested_policy(backend, max_error=max_error)
+        self._rules = rules.requested_rules(None)
+        self._trainables = weakref.WeakKeyDictionary[nn.Module, Trainable]()
         self._routes: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()
         self._checkpointed = weakref.WeakKeyDictionary[object, Route]()
         self._records: dict[str, Record] = {}
@@ -66,7 +69,9 @@ class WholeProcess:
         self._matched: set[rules.Rule] = set()
         self._no_module, self._compiled = nn.Module(), nn.Module()
         self._add_route(self._no_module, _NO_MODULE)
-        self._add_route(self._compiled, _COMPILED)
+        # Compiled code has no model to look at, so gradients that are on mean training.
+        self._compiled.weight = nn.Parameter(torch.empty(0, device="cpu"))
+        self._add_route(self._compiled, _COMPILED).trainable = Trainable([self._compiled])
 
     def __str__(self) -> str:
         return ",".join(self._policy.names)
@@ -89,7 +94,9 @@ class WholeProcess:
             if path is not None:
                 break
         path = intercept.plain_name(path or "")
-        return self._add_route(layer, f"{type(root).__name__}.{path}".rstrip("."), path)
+        route = self._add_route(layer, f"{type(root).__name__}.{path}".rstrip("."), path)
+        route.trainable = self._trainables.setdefault(root, Trainable([root]))
+        return route
 
     def _route(self) -> Route:
         callers = _callers()

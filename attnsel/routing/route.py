@@ -99,8 +99,10 @@ class Route(Caller):
 
     def updated_record(self) -> Record:
         """With the calls that compiled graphs have counted on the device."""
-        for choice, count in counters.take(self.counters):
+        for choice, count, verdicts in counters.take(self.counters):
             self.record.calls[choice] += count
+            if choice.max_error is not None:
+                self.record.tallies[choice.backend].add_verdicts(verdicts)
         return self.record
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Route:
@@ -110,6 +112,7 @@ class Route(Caller):
         clone.expects_calls, clone.is_innermost = self.expects_calls, self.is_innermost
         clone.has_compiled_parts, clone.wrapper = self.has_compiled_parts, self.wrapper
         clone.own_progress = self.own_progress
+        clone.trainable = copy.deepcopy(self.trainable, memo)
         clone.switch = copy.deepcopy(self.switch, memo)
         return clone
 

@@ -11,6 +11,11 @@ from attnsel.diagnose.accuracy import Shape, Tensors, gaussian_inputs
 DEVICE = torch.device("cuda")
 
 
+class Layer(torch.nn.Module):
+    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value)
+
+
 def inputs(shape: Shape, training: bool = False) -> Tensors:
     tensors = gaussian_inputs(shape, torch.bfloat16, DEVICE)
     for tensor in tensors:

@@ -46,6 +46,7 @@ class Sampling:
     backend: BackendChoice
     rules: Rules
     on_nonfinite: OnNonFinite
+    max_error: float | None = None
     last_report: str = "This model has not sampled yet."
 
     @contextlib.contextmanager
@@ -56,7 +57,8 @@ class Sampling:
         # The model is a layer too, for the attention that other nodes patch into its blocks.
         root = next(each for each in model.modules() if not isinstance(each, CompiledModule))
         discovery.missed.setdefault(discovery.own_class(root), set()).add("forward")
-        with use_backend(model, self.backend, rules=self.rules, on_nonfinite=self.on_nonfinite):
+        options: dict[str, Any] = {"on_nonfinite": self.on_nonfinite, "max_error": self.max_error}
+        with use_backend(model, self.backend, rules=self.rules, **options):
             for route in filter(None, map(route_of, model.modules())):
                 route.respelling, route.progress = NODE, progress
                 if route.module() is root:  # a cache node skips all its blocks

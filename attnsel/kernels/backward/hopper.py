@@ -13,6 +13,7 @@ from attnsel.kernels.backward.tile import (
     row_offsets,
     store_unrotated,
 )
+from attnsel.kernels.balance import balanced
 from attnsel.kernels.forward.quantise import wide_strides
 from attnsel.kernels.hopper_ring import descriptor
 from attnsel.kernels.numerics import STRIDE_UNIT
@@ -27,9 +28,16 @@ def _locate(heads: tl.tensor, length: tl.tensor) -> tl.tuple:
     return batch_head // heads, batch_head % heads, block * TILE + tl.arange(0, TILE)
 
 
+@triton.jit
+def _gains(
+    KAffine: tl.tensor, batch_head: tl.tensor, group: tl.tensor, D: tl.constexpr
+) -> tl.tensor:
+    return KAffine + (batch_head // group).to(tl.int64) * 2 * D
+
+
 @triton.jit(
     do_not_specialize=[
-        *("heads", "length", "q_batch", "q_head", "q_row"),
+        *("group", "heads", "length", "q_batch", "q_head", "q_row"),
         *("o_batch", "o_head", "o_row", "g_batch", "g_head", "g_row"),
     ]
 )
@@ -43,6 +51,8 @@ def _prepare_queries(
     Q: tl.tensor,
     Out: tl.tensor,
     Gradient: tl.tensor,
+    KAffine: tl.tensor,
+    group: tl.int32,
     heads: tl.int32,
     length: tl.int32,
     q_batch: tl.int64, q_head: tl.int64, q_row: tl.int64,
@@ -65,7 +75,7 @@ def _prepare_queries(
 
     place = tl.program_id(0).to(tl.int64)
     offsets = place * (TILE * D) + row_offsets(D)
-    narrow, steps = quantised_rows(query)
+    narrow, steps = quantised_rows(balanced(query, _gains(KAffine, batch * heads + head, group, D)))
     tl.store(QInt8 + offsets, narrow)
     tl.store(QBlocks + offsets, query)
     tl.store(GBlocks + offsets, gradient)
@@ -77,11 +87,13 @@ def _prepare_queries(
     tl.store(Vectors + 2 * TILE, delta)
 
 
-@triton.jit(do_not_specialize=["heads", "length", "d_batch", "d_head", "d_row"])
+@triton.jit(do_not_specialize=["group", "heads", "length", "d_batch", "d_head", "d_row"])
 def _finish_dq(
     DQSums: tl.tensor,
     DQ: tl.tensor,
     scale: tl.float32,
+    KAffine: tl.tensor,
+    group: tl.int32,
     heads: tl.int32,
     length: tl.int32,
     d_batch: tl.int64, d_head: tl.int64, d_row: tl.int64,
@@ -96,7 +108,8 @@ def _finish_dq(
         by_thread = tl.load(DQSums + part * TILE * CHANNELS).reshape(CHANNELS // 8, 4, 8, 4, 2, 2)
         sums += (by_thread.permute(1, 4, 2, 0, 3, 5).reshape(TILE, CHANNELS),)  # type: ignore[assignment]
     DQ += (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
-    store_unrotated(DQ, rows < length, sums, scale, HEAD_DIM)
+    Gains = _gains(KAffine, batch * heads + head, group, D)
+    store_unrotated(DQ, rows < length, sums, scale, Gains, 1, HEAD_DIM)
 
 
 def backward(
@@ -107,13 +120,14 @@ def backward(
     _, kv_heads, key_length, _ = value.shape
     dim, blocks, tiles = keys.key.shape[1], -(-length // BACKWARD_TILE), -(-key_length // N.value)
     grid, rows = (batch * heads * blocks,), batch * heads * blocks * BACKWARD_TILE
+    gains = (keys.key_affine, heads // kv_heads)
 
     matrices = [program.empty(each, rows, dim) for each in (torch.int8, *[query.dtype] * 2)]
     vectors = program.empty(torch.float32, 4 * rows)
     sums = program.empty(torch.float32, rows * dim // 32, 32)
     program.launch(
         _prepare_queries, grid,
-        *matrices, vectors, sums, saved.lse, query, output, gradient, heads, length,
+        *matrices, vectors, sums, saved.lse, query, output, gradient, *gains, heads, length,
         *wide_strides(query), *wide_strides(output), *wide_strides(gradient),
         HEAD_DIM=head_dim, D=dim,
     )  # fmt: skip
@@ -122,11 +136,11 @@ def backward(
         bwd_kernel, (batch * kv_heads * tiles,),
         *(descriptor(each, BACKWARD_TILE) for each in matrices),
         descriptor(vectors, 4 * BACKWARD_TILE), descriptor(sums, 2 * dim),
-        keys.key, keys.key_scale, keys.statistics.order, keys.key_counts, value, dk, dv,
+        keys.key, keys.key_scale, keys.statistics.order, keys.statistics.counts, value, dk, dv,
         scale, scale * LOG2_E, heads // kv_heads, kv_heads, blocks, key_length, tiles,
         *wide_strides(value), *wide_strides(dk),
         HEAD_DIM=head_dim, CAUSAL=causal, num_warps=4, maxnreg=168,
     )  # fmt: skip
-    arguments = (sums, dq, scale, heads, length, *wide_strides(dq))
+    arguments = (sums, dq, scale, *gains, heads, length, *wide_strides(dq))
     program.launch(_finish_dq, grid, *arguments, HEAD_DIM=head_dim, D=dim)
     return [dq, dk, dv]

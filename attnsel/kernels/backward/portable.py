@@ -9,7 +9,7 @@ import torch
 from attnsel.kernels.backward.portable_dkv import bwd_kernel_dkv
 from attnsel.kernels.backward.portable_dq import bwd_kernel_dq
 from attnsel.kernels.backward.saved import Saved, empty_gradients
-from attnsel.kernels.forward.quantise import key_means, quantise, wide_strides
+from attnsel.kernels.forward.quantise import quantise, wide_strides
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import BACKWARD_TILE as TILE
 from attnsel.kernels.scheme import Scheme, queries_per_turn
@@ -33,7 +33,8 @@ def backward(
     batch, heads, query_length, head_dim = query.shape
     dim, blocks = keys.key.shape[1], batch * heads * -(-query_length // TILE)
     # dP is to V what the logits are to K, so V is centred, rotated and rounded as a key is.
-    values = quantise(program, query, saved.value, saved.value, saved.keep, scale, formats)
+    as_key = (query, saved.value, saved.value, saved.keep)
+    values = quantise(program, *as_key, scale, formats, balanced=False)
 
     operands = [program.empty(torch.int8, blocks, TILE, dim) for _ in range(4)]
     vectors = program.empty(torch.float32, blocks, 3, TILE)
@@ -42,8 +43,8 @@ def backward(
     program.call(torch.Tensor.zero_, non_finite)
     program.call(_write_columns, columns, keys.key)
     shared = (
-        *operands, vectors, non_finite, keys.key, keys.key_scale, values.key, values.key_scale,
-        keys.key_counts, scale, keys.log2_scale,
+        *operands, vectors, non_finite, keys.key, keys.key_scale, keys.key_affine,
+        values.key, values.key_scale, keys.statistics.counts, scale, keys.log2_scale,
         heads, keys.kv_heads, query_length, keys.key_length, keys.tiles,
     )  # fmt: skip
     launch = functools.partial(
@@ -52,7 +53,7 @@ def backward(
     )  # fmt: skip
 
     dq, dk, dv = empty_gradients(program, saved)
-    strided, means = (query, saved.output, gradient, dq), key_means(program, values)
+    strided, means = (query, saved.output, gradient, dq), values.key_affine
     strides = [stride for each in strided for stride in wide_strides(each)]
     launch(bwd_kernel_dq, (blocks,), *shared, columns, means, saved.lse, *strided, *strides)
     grid = (batch * keys.kv_heads * -(-keys.key_length // TILE),)

@@ -70,6 +70,7 @@ def bwd_kernel_dkv(
     NonFinite: tl.tensor,
     K: tl.tensor,
     KScale: tl.tensor,
+    KAffine: tl.tensor,
     V: tl.tensor,
     VScale: tl.tensor,
     Counts: tl.tensor,
@@ -119,5 +120,6 @@ def bwd_kernel_dkv(
         rows = tl.load(Order + batch.to(tl.int64) * key_length + rows, present, other=0)
     starts = (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
     factor = 1 / WIDTH + tl.load(NonFinite + batch_head)
-    store_unrotated(DK + starts, present, sums[1], factor * scale, HEAD_DIM)
-    store_unrotated(DV + starts, present, sums[0], factor, HEAD_DIM)
+    Gains = KAffine + batch_head.to(tl.int64) * 2 * D
+    store_unrotated(DK + starts, present, sums[1], factor * scale, Gains, -1, HEAD_DIM)
+    store_unrotated(DV + starts, present, sums[0], factor, None, 1, HEAD_DIM)

@@ -20,6 +20,7 @@ from attnsel.kernels.backward.tile import (
     store_unrotated,
     zero_sum,
 )
+from attnsel.kernels.balance import balanced
 from attnsel.kernels.numerics import STRIDE_UNIT, bound
 
 
@@ -76,6 +77,7 @@ def bwd_kernel_dq(
     NonFinite: tl.tensor,  # [B * Hkv]: zero, or NaN
     K: tl.tensor,
     KScale: tl.tensor,
+    KAffine: tl.tensor,
     V: tl.tensor,
     VScale: tl.tensor,
     Counts: tl.tensor,
@@ -87,7 +89,7 @@ def bwd_kernel_dq(
     key_length: tl.int32,
     tiles: tl.int32,
     KColumns: tl.tensor,
-    VMean: tl.tensor,  # [B * Hkv, HEAD_DIM]
+    VAffine: tl.tensor,  # V's, as a key
     Lse: tl.tensor,
     Q: tl.tensor,
     Out: tl.tensor,
@@ -115,12 +117,13 @@ def bwd_kernel_dq(
     Q += ((batch * q_batch + head * q_head + rows * q_row) * STRIDE_UNIT)[:, None]
     Out += ((batch * o_batch + head * o_head + rows * o_row) * STRIDE_UNIT)[:, None]
     Gradient += ((batch * g_batch + head * g_head + rows * g_row) * STRIDE_UNIT)[:, None]
-    mean = tl.load(VMean + kv_batch_head * HEAD_DIM + channels, channels < HEAD_DIM, other=0.0)
+    mean = tl.load(VAffine + (2 * kv_batch_head + 1) * D + channels)
     gradient = tl.load(Gradient + channels, is_there, other=0.0)
     centred = tl.load(Out + channels, is_there, other=0.0).to(tl.float32) - mean
     delta = tl.sum(gradient.to(tl.float32) * centred, 1)
     gradient, gradient_step = quantised_rows(gradient)
-    query, query_step = quantised_rows(tl.load(Q + channels, is_there, other=0.0))
+    Gains = KAffine + kv_batch_head * 2 * D
+    query, query_step = quantised_rows(balanced(tl.load(Q + channels, is_there, other=0.0), Gains))
     delta /= gradient_step
     place = batch_head.to(tl.int64) * blocks + block
     store_operand(QRows + place * (TILE * D), QColumns + place * (TILE * D), query, TURN)
@@ -155,4 +158,5 @@ def bwd_kernel_dq(
     for part in tl.static_range(len(dq)):
         matched += (dq[part] - residual[:, None] * mean_key[part],)  # type: ignore[assignment]
     DQ += (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
-    store_unrotated(DQ, present, matched, (gradient_step * scale + non_finite)[:, None], HEAD_DIM)
+    factor = (gradient_step * scale + non_finite)[:, None]
+    store_unrotated(DQ, present, matched, factor, Gains, 1, HEAD_DIM)

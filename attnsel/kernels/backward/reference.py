@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from attnsel.kernels import scheme
-from attnsel.kernels.forward.reference import rotate, rotation
+from attnsel.kernels.forward.reference import balancing_gains, rotate, rotation
 
 
 def _rounded(x: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -15,10 +15,12 @@ def _rounded(x: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, torc
     return (x / step).round(), step
 
 
-def _as_key(x: torch.Tensor, keys_per_tile: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Centred, rotated and rounded with a step for each tile; and the mean."""
+def _as_key(
+    x: torch.Tensor, keys_per_tile: int, gains: torch.Tensor | float = 1.0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Centred, balanced, rotated and rounded with a step for each tile; and the mean."""
     mean = x[..., :: scheme.key_sample_stride(x.shape[-2]), :].float().mean(-2, keepdim=True)
-    tiles = rotate(((x - mean) / 2).to(x.dtype).float()).split(keys_per_tile, -2)
+    tiles = rotate(((x - mean) / 2).to(x.dtype).float() / gains).split(keys_per_tile, -2)
     rounded = torch.cat([torch.mul(*_rounded(tile, (-2, -1))) for tile in tiles], -2)
     return rounded * (2 / scheme.ROTATION_WIDTH), mean
 
@@ -39,8 +41,9 @@ def weights(
     query: torch.Tensor, key: torch.Tensor, scale: float, keys_per_tile: int
 ) -> torch.Tensor:
     """P, from the same INT8 logits in the forward and the backward."""
-    rows = torch.mul(*_rounded(rotate(query.float()), (-1,)))
-    return (rows @ _as_key(key, keys_per_tile)[0].mT * scale).softmax(-1)
+    gains = balancing_gains(query, key)
+    rows = torch.mul(*_rounded(rotate(query * gains), (-1,)))
+    return (rows @ _as_key(key, keys_per_tile, gains)[0].mT * scale).softmax(-1)
 
 
 def gradients(
@@ -53,9 +56,10 @@ def gradients(
     keys_per_tile: int,
 ) -> list[torch.Tensor]:
     """The portable backward's dQ, dK and dV, in float32."""
-    q, query_step = _rounded(rotate(query.float()), (-1,))
+    gains = balancing_gains(query, key)
+    q, query_step = _rounded(rotate(query * gains), (-1,))
     g, gradient_step = _rounded(rotate(gradient.float()), (-1,))
-    (k, _), (v, value_mean) = _as_key(key, keys_per_tile), _as_key(value, keys_per_tile)
+    (k, _), (v, value_mean) = _as_key(key, keys_per_tile, gains), _as_key(value, keys_per_tile)
     p, dp = weights(query, key, scale, keys_per_tile), g @ v.mT * gradient_step
     estimate = (gradient * (output - value_mean)).sum(-1, keepdim=True)
     rough = p * (dp - estimate)
@@ -65,7 +69,8 @@ def gradients(
     ds = (rough - p * residual) * query_step
     dk = _product(ds.mT, q, turn) * (scale / scheme.ROTATION_WIDTH)
     dv = _product((p * gradient_step).mT, g, turn) / scheme.ROTATION_WIDTH
-    return [each[..., : query.shape[-1]] for each in (dq, dk, dv)]
+    dq, dk, dv = (each[..., : query.shape[-1]] for each in (dq, dk, dv))
+    return [dq * gains, dk / gains, dv]
 
 
 def hopper_gradients(
@@ -81,5 +86,6 @@ def hopper_gradients(
     p = weights(query, key, scale, keys_per_tile).to(query.dtype).float()
     q, v, g = query.float(), value.float(), gradient.float()
     ds = (p * (g @ v.mT - (g * output).sum(-1, keepdim=True))).to(query.dtype).float()
-    dq = _unrotated(ds @ _as_key(key, keys_per_tile)[0])[..., : query.shape[-1]]
-    return [dq * scale, ds.mT @ q * scale, p.mT @ g]
+    gains = balancing_gains(query, key)
+    dq = _unrotated(ds @ _as_key(key, keys_per_tile, gains)[0])[..., : query.shape[-1]]
+    return [dq * gains * scale, ds.mT @ q * scale, p.mT @ g]

@@ -108,9 +108,15 @@ def settled(total: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def store_unrotated(
-    Rows: tl.tensor, present: tl.tensor, sums: tl.tuple, factor: tl.tensor, HEAD_DIM: tl.constexpr
+    Rows: tl.tensor,
+    present: tl.tensor,
+    sums: tl.tuple,
+    factor: tl.tensor,
+    Gains: tl.tensor,  # those that balanced the queries, or None
+    POWER: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
-    """`factor` times the sums times the rotation's transpose."""
+    """`factor` times the sums times the rotation's transpose, times the gains to a power of ±1."""
     dtype: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16
     PARTS: tl.constexpr = WIDTH // CHANNELS
     for group in tl.static_range(len(sums) // PARTS):
@@ -119,5 +125,8 @@ def store_unrotated(
             matrix = hadamard(channels, tl.arange(0, CHANNELS)[:, None] + part * CHANNELS)
             result = tl.dot(sums[group * PARTS + part].to(dtype), matrix.to(dtype), result)
         channels += group * WIDTH
+        if Gains is not None:
+            gains = tl.load(Gains + channels)
+            result = result * gains if POWER == 1 else result / gains
         result = to_half(result * factor, Rows.dtype.element_ty)
         tl.store(Rows[:, None] + channels, result, present[:, None] & (channels < HEAD_DIM))

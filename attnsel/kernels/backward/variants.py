@@ -12,6 +12,7 @@ from attnsel.kernels.backward import portable
 from attnsel.kernels.backward.saved import Saved
 from attnsel.kernels.forward.quantise import quantise
 from attnsel.kernels.forward.variants import HOPPER, Variant
+from attnsel.kernels.lse import for_backward
 from attnsel.kernels.program import Recorder
 
 
@@ -26,7 +27,7 @@ class BackwardVariant(NamedTuple):
         """The launcher, of the forward's inputs and outputs and then the output's gradient."""
         query, key, value, keep, output, lse, gradient = tensors
         operands = quantise(program, query, key, value, keep, scale, self.after.formats)
-        saved = Saved(operands, value, keep, output, lse)
+        saved = Saved(operands, value, keep, output, for_backward(program, lse, operands))
         return self.differentiate(program, saved, gradient, causal, scale)
 
 

@@ -84,7 +84,7 @@ def _attend_rows(
 ) -> None:
     """One warpgroup's 64 rows of each item."""
     tensors, buffers, ring, sizes = shared
-    Query, log2_scale, KScale, VAffine, Output = tensors
+    Query, log2_scale, KScale, VAffine, KAffine, Output = tensors
     queries, rotation, ones = buffers
     keys, values = ring[0], ring[2]
     D: gl.constexpr = keys.shape[2]
@@ -96,14 +96,15 @@ def _attend_rows(
     stage, phase, first = gl.to_tensor(0), gl.to_tensor(0), gl.program_id(0)
     loaded = _load_query(first, Query, sizes, Lists, QueryOrder, GROUP, D, HEAD_DIM, CAUSAL)
     for item in range(first, sizes.items, gl.num_programs(0)):
-        narrow, query_scale = quantise_query(loaded, rotation, log2_scale, NORM_LIMIT)
+        batch_head, first_row, end_row = locate(item, sizes, Lists, CAUSAL)
+        first_row += GROUP * ROWS
+        kv_batch_head, count = keys_of(batch_head, sizes, Counts)
+        Gains = KAffine + kv_batch_head.to(gl.int64) * 2 * D
+        narrow, query_scale = quantise_query(loaded, Gains, rotation, log2_scale, NORM_LIMIT)
         query_scale = gl.convert_layout(query_scale, ROW_LAYOUT, assert_trivial=True)
         own = (queries.index(GROUP), query_scale, ones)
         queries.index(GROUP).store(narrow)
         fence_async_shared()
-        batch_head, first_row, end_row = locate(item, sizes, Lists, CAUSAL)
-        first_row += GROUP * ROWS
-        kv_batch_head, count = keys_of(batch_head, sizes, Counts)
         if Lists is None:
             streamed = gl.cdiv(gl.minimum(count, end_row) if CAUSAL else count, N)
             own_count = gl.where(first_row < end_row, count, 0)
@@ -171,6 +172,7 @@ def _fwd_kernel(
     KScale: gl.tensor,
     V: gl.base_value,
     VAffine: gl.tensor,
+    KAffine: gl.tensor,
     Counts: gl.tensor,
     kv_heads: gl.int32,
     key_length: gl.int32,
@@ -220,7 +222,7 @@ def _fwd_kernel(
     fence_async_shared()
 
     Query, Output = (Q, q_batch, q_head, q_row), (Out, o_batch, o_head, o_row)
-    tensors = (Query, log2_scale, KScale, VAffine, Output)
+    tensors = (Query, log2_scale, KScale, VAffine, KAffine, Output)
     sizes = Sizes(
         heads, kv_heads, query_length, key_length, tiles, items, wide_heads, narrow_groups
     )
@@ -260,8 +262,8 @@ def attend(
         _fwd_kernel,
         (programs,),
         query, operands.log2_scale, descriptor(key, N.value), operands.key_scale,
-        descriptor(value, value_rows), operands.value_affine, operands.key_counts,
-        operands.kv_heads, operands.key_length, operands.tiles,
+        descriptor(value, value_rows), operands.value_affine, operands.key_affine,
+        operands.key_counts, operands.kv_heads, operands.key_length, operands.tiles,
         output, lse, *(lists or [None] * 3), heads, query_length, *plan,
         *wide_strides(query), *wide_strides(output),
         HEAD_DIM=head_dim, CAUSAL=causal, STAGES=stages, num_warps=4, maxnreg=128,

@@ -43,8 +43,8 @@ def locate(item: gl.tensor, sizes: Sizes, Lists: gl.tensor, CAUSAL: gl.constexpr
 @gluon.jit
 def keys_of(batch_head: gl.tensor, sizes: Sizes, Counts: gl.tensor) -> gl.tuple:
     """The K/V head that a query head reads, and how many keys it holds."""
-    count = sizes.key_length if Counts is None else gl.load(Counts + batch_head // sizes.heads)
-    return batch_head // (sizes.heads // sizes.kv_heads), count
+    kv_batch_head = batch_head // (sizes.heads // sizes.kv_heads)
+    return kv_batch_head, gl.load(Counts + kv_batch_head)
 
 
 @gluon.jit

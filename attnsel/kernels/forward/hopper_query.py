@@ -30,13 +30,16 @@ def shared_rotation(dtype: gl.constexpr) -> gl.shared_memory_descriptor:
 @gluon.jit
 def quantise_query(
     query: gl.tensor,
+    Gains: gl.tensor,
     rotation: gl.shared_memory_descriptor,
     log2_scale: gl.tensor,
     NORM_LIMIT: gl.constexpr,
 ) -> gl.tuple:
-    """The rotated and negated rows in INT8, and each row's scale."""
+    """The balanced, rotated and negated rows in INT8, and each row's scale."""
     ROWS: gl.constexpr = query.shape[0]
     GROUPS: gl.constexpr = query.shape[1] // WIDTH
+    gains = gl.load(Gains + gl.arange(0, query.shape[1], gl.SliceLayout(0, QUERY_LAYOUT)))
+    query *= gains.to(query.dtype)[None, :]
     stacked = query.reshape([ROWS, GROUPS, 2, 4, 4, 2]).permute([1, 0, 2, 4, 3, 5])
     stacked = gl.convert_layout(
         stacked.reshape([GROUPS * ROWS, WIDTH]),

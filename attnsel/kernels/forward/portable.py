@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnsel.kernels.balance import balanced
 from attnsel.kernels.forward.portable_weights import LOG2_INT8_STEP, narrow_weights
 from attnsel.kernels.forward.quantise import Operands, wide_strides
 from attnsel.kernels.forward.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
@@ -199,6 +200,7 @@ def _fwd_kernel(
     KScale: tl.tensor,
     V: tl.tensor,
     VAffine: tl.tensor,
+    KAffine: tl.tensor,
     Counts: tl.tensor,
     kv_heads: tl.int32,
     key_length: tl.int32,
@@ -244,11 +246,12 @@ def _fwd_kernel(
     starts = (batch * q_batch + head * q_head + rows * q_row) * STRIDE_UNIT
     is_there = present[:, None] & (channels < HEAD_DIM)[None, :]
     query = tl.load(Q + starts[:, None] + channels[None, :], is_there, other=0.0)
+    query = balanced(query, KAffine + kv_batch_head * 2 * D)
     query = rotate(query, rotation_matrix(Q.dtype.element_ty))
     steps = row_steps(query, None)
     query = to_int8(query * (tl.where(log2_scale < 0, 1.0, -1.0) / steps)[:, None])
     query_scale = steps * tl.abs(log2_scale)
-    count = key_length if Counts is None else tl.load(Counts + batch)
+    count = tl.load(Counts + kv_batch_head)
     if CAUSAL:
         visible = tl.minimum(rows + 1, count)
         whole = tl.minimum(first_row + 1, count) // N

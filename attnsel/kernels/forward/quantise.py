@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 
 from attnsel.kernels import scheme
-from attnsel.kernels.forward.channel_statistics import CHANNELS, CHUNKS, channel_statistics
+from attnsel.kernels.forward.channel_statistics import CHANNELS, CHUNKS, PLANES, channel_statistics
 from attnsel.kernels.forward.quantise_kernel import quantise_keys_and_values
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import Scheme
@@ -32,7 +33,8 @@ class Operands(NamedTuple):
     key_scale: torch.Tensor  # [B * Hkv * tiles]
     value: torch.Tensor  # 8-bit [B * Hkv * tiles * D, N], or float16 in the shape of key
     value_affine: torch.Tensor  # [B * Hkv, 2, D]: each channel's scale, then its shift
-    key_counts: torch.Tensor | None  # int32 [B], when there is a mask
+    key_affine: torch.Tensor  # [B * Hkv, 2, D]: each channel's gain for the queries, then K's mean
+    key_counts: torch.Tensor  # int32 [B * Hkv]: the keys to attend to
     kv_heads: int
     key_length: int
     tiles: int
@@ -55,7 +57,11 @@ def wide_strides(tensor: torch.Tensor) -> tuple[int, int, int]:
 
 
 def measure(
-    program: Recorder, key: torch.Tensor, value: torch.Tensor, keep: torch.Tensor | None
+    program: Recorder,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    keep: torch.Tensor | None,
 ) -> Statistics:
     """The first pass, over [B, H, S, D] inputs. `keep` is a bool [B or 1, ..., Sk]."""
     batch, kv_heads, key_length, head_dim = key.shape
@@ -65,12 +71,13 @@ def measure(
         order = program.empty(torch.int32, batch, key_length)
         counts, keep_batch = program.empty(torch.int32, batch), key_length * (len(keep) > 1)
         stride = 1  # a sample could miss every kept key
-    partials = program.empty(torch.float32, batch * kv_heads, 3, CHUNKS.value, dim)
+    partials = program.empty(torch.float32, batch * kv_heads, PLANES.value, CHUNKS.value, dim)
     program.launch(
         channel_statistics,
         (batch * kv_heads * dim // CHANNELS.value, CHUNKS.value + (keep is not None)),
         keep, keep_batch, stride, order, counts, key, value, kv_heads, key_length,
         *wide_strides(key), *wide_strides(value), partials,
+        query, query.shape[1] // kv_heads, query.shape[2], *wide_strides(query),
         HEAD_DIM=head_dim, D=dim, num_warps=2,
     )  # fmt: skip
     return Statistics(partials, order, counts, -(-key_length // stride))
@@ -85,8 +92,11 @@ def write_tiles(
     scale: float,
     formats: Scheme,
     sorting: Sorting | None = None,
+    *,
+    balanced: bool = True,
+    max_error: float = math.inf,
 ) -> Operands:
-    """The second pass."""
+    """The second pass. The kernels skip a head that is sure to miss `max_error`."""
     batch, kv_heads, key_length, head_dim = key.shape
     dim, tile_keys = scheme.padded_head_dim(head_dim), formats.keys_per_tile
     batch_heads, tiles = batch * kv_heads, -(-key_length // tile_keys)
@@ -103,19 +113,22 @@ def write_tiles(
     narrow_value = empty(_DTYPES[formats.values], *shape)
     key_scale, affine = empty(torch.float32, all_tiles), empty(torch.float32, batch_heads, 2, dim)
     offsets = empty(torch.int32, all_tiles, dim) if formats.values == "int8" else None
-    tensors = (key_int8, key_scale, narrow_value, affine)
+    key_affine, head_counts = empty(torch.float32, *affine.shape), empty(torch.int32, batch_heads)
+    tensors = (key_int8, key_scale, narrow_value, affine, key_affine, head_counts)
+    norm_limit = scheme.noise_limit(max_error) / scheme.noise_per_norms(scale, dim)
     for are_summaries, (rows, keys, values, own_tiles) in enumerate(sources):
         program.launch(
             quantise_keys_and_values,
             (2 * batch_heads, max(1, min(own_tiles, _PROGRAMS // (2 * batch_heads)))),
             rows, counts, keys, values, kv_heads, key_length,
-            *wide_strides(keys), *wide_strides(values), partials, *tensors, offsets, tiles, samples,
+            *wide_strides(keys), *wide_strides(values), partials, *tensors, offsets,
+            norm_limit, tiles, samples,
             HEAD_DIM=head_dim, D=dim, N=tile_keys, VALUE_PEAK=formats.value_peak,
-            BOUNDED=formats.integer_softmax, SORTED=sorting is not None,
+            BOUNDED=formats.integer_softmax, BALANCED=balanced, SORTED=sorting is not None,
             SUMMARIES=bool(are_summaries),
         )  # fmt: skip
     sizes = (kv_heads, key_length, tiles)
-    return Operands(query, scale * scheme.LOG2_E, *tensors, counts, *sizes, offsets, found)
+    return Operands(query, scale * scheme.LOG2_E, *tensors, *sizes, offsets, found)
 
 
 def quantise(
@@ -126,21 +139,8 @@ def quantise(
     keep: torch.Tensor | None,
     scale: float,
     formats: Scheme,
+    **options: Any,
 ) -> Operands:
     """Quantise [B, H, S, D] inputs, dropping the keys that `keep` hides."""
-    found = measure(program, key, value, keep)
-    return write_tiles(program, query, key, value, found, scale, formats)
-
-
-def key_means(program: Recorder, operands: Operands) -> torch.Tensor:
-    """[B, Hkv, head dim]: what centring took from K."""
-    found, length = operands.statistics, operands.key_length
-    batch, _, _, head_dim = operands.query.shape
-
-    def compute(means: torch.Tensor, sums: torch.Tensor, counts: torch.Tensor | None) -> None:
-        samples = found.samples if counts is None else counts.clamp_min(1).float()[:, None, None]
-        torch.mul(sums.sum(1).view_as(means), length / samples, out=means)
-
-    means = program.empty(torch.float32, batch, operands.kv_heads, head_dim)
-    program.call(compute, means, found.partials[:, 0, :, :head_dim], found.counts)
-    return means
+    found = measure(program, query, key, value, keep)
+    return write_tiles(program, query, key, value, found, scale, formats, **options)

@@ -3,7 +3,17 @@
 import triton
 import triton.language as tl
 
-from attnsel.kernels.forward.channel_statistics import CHUNKS, KV_SIZES
+from attnsel.kernels.balance import balance_exponents, power_of_two
+from attnsel.kernels.forward.channel_statistics import (
+    CHUNKS,
+    K_SQUARES,
+    K_SUM,
+    KV_SIZES,
+    PLANES,
+    Q_SQUARES,
+    V_HIGHEST,
+    V_LOWEST,
+)
 from attnsel.kernels.numerics import (
     STRIDE_UNIT,
     bound,
@@ -35,13 +45,14 @@ def _load_rows(
 def _quantise_keys(
     source: tl.tuple,
     Order: tl.tensor,
-    mean: tl.tensor,
+    affine: tl.tuple,  # each channel's mean and gain, and what undoes the gains in a logit
     Out: tl.tensor,
     Scale: tl.tensor,
     HEAD_DIM: tl.constexpr,
     N: tl.constexpr,
     BOUNDED: tl.constexpr,
 ) -> None:
+    mean, gain, factor = affine
     D: tl.constexpr = mean.shape[0]
     channels, count = tl.arange(0, D), source[2]
     rotation = rotation_matrix(source[0].dtype.element_ty)
@@ -50,13 +61,13 @@ def _quantise_keys(
         places = tile * N + tl.arange(0, N)
         key = _load_rows(source, Order, places, channels, HEAD_DIM)
         # Softmax ignores a shift of every key. Halving keeps float16 in range.
-        centred = to_half(key.to(tl.float32) * 0.5 - (mean * 0.5)[None, :], key.dtype)
-        rotated = rotate(centred, rotation)
+        centred = key.to(tl.float32) * (gain * 0.5)[None, :] - (mean * (gain * 0.5))[None, :]
+        rotated = rotate(to_half(centred, key.dtype), rotation)
         steps = row_steps(rotated, KEY_NORM_LIMIT if BOUNDED else None)
         tile_step = tl.reduce(tl.where(places < count, steps, 0.0), 0, _maximum_or_nan)
         offsets = places.to(tl.int64)[:, None] * D + channels[None, :]
         tl.store(Out + offsets, to_int8(rotated * (1.0 / tile_step)))
-        tl.store(Scale + tile, tile_step * (2 / WIDTH))
+        tl.store(Scale + tile, tile_step * (factor * (2 / WIDTH)))
 
 
 @triton.jit
@@ -140,6 +151,25 @@ def _quantise_values(
             tl.store(Words + channels[None, :] * (N // 4) + quads[:, None], words)
 
 
+@triton.jit
+def _gains(
+    Partials: tl.tensor, mean: tl.tensor, to_mean: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tuple:
+    """Those that balance Q and K, what undoes them, and the balanced |q| * |k|, squared.
+
+    No gain is above one, so that nothing overflows.
+    """
+    D: tl.constexpr = mean.shape[0]
+    query_squares = tl.sum(tl.load(Partials + Q_SQUARES * CHUNKS * D), 0)
+    key_squares = tl.sum(tl.load(Partials + K_SQUARES * CHUNKS * D), 0) * to_mean
+    variances = tl.maximum(key_squares - mean * mean, 0.0)
+    exponents = balance_exponents(query_squares, variances, HEAD_DIM)
+    least, most, squared = tl.min(exponents, 0), tl.max(exponents, 0), power_of_two(2 * exponents)
+    norms = tl.sum(query_squares * squared, 0) * tl.sum(variances / squared, 0)
+    factor = power_of_two(most - least)
+    return power_of_two(exponents - most), power_of_two(least - exponents), factor, norms
+
+
 @triton.jit(do_not_specialize=[*KV_SIZES, "tiles", "samples"])
 def quantise_keys_and_values(
     Order: tl.tensor,
@@ -159,7 +189,10 @@ def quantise_keys_and_values(
     KScale: tl.tensor,
     VOut: tl.tensor,
     VAffine: tl.tensor,
+    KAffine: tl.tensor,
+    HeadCounts: tl.tensor,
     VOffsets: tl.tensor,
+    norm_limit: tl.float32,  # of the balanced |q| * |k|, above which the head is not attended
     tiles: tl.int32,
     samples: tl.int32,  # the keys in K's sum, without a mask
     HEAD_DIM: tl.constexpr,
@@ -167,6 +200,7 @@ def quantise_keys_and_values(
     N: tl.constexpr,
     VALUE_PEAK: tl.constexpr,
     BOUNDED: tl.constexpr,
+    BALANCED: tl.constexpr,
     SORTED: tl.constexpr,  # each head has an order of its own
     SUMMARIES: tl.constexpr,  # K and V have a row for each whole tile, to go after those tiles
 ) -> None:
@@ -180,19 +214,31 @@ def quantise_keys_and_values(
     if Order is not None:
         Order += (batch_head if SORTED else batch.to(tl.int64)) * length
     channels = tl.arange(0, D)
-    Partials += batch_head * 3 * CHUNKS * D + tl.arange(0, CHUNKS)[:, None] * D + channels[None, :]
-    key_mean = tl.sum(tl.load(Partials), 0) * (length.to(tl.float32) / samples)
+    Partials += (batch_head * PLANES * CHUNKS + tl.arange(0, CHUNKS)[:, None]) * D + channels
+    to_mean = length.to(tl.float32) / samples
+    key_mean = tl.sum(tl.load(Partials + K_SUM * CHUNKS * D), 0) * to_mean
     first_tile, rows = batch_head * tiles, count
     if SUMMARIES:
         first_tile, rows = first_tile + tl.cdiv(length, N), count // N
     if tl.program_id(0) % 2 == 1:
+        query_gain, key_gain, factor, norms = _gains(Partials, key_mean, to_mean, HEAD_DIM)
+        if not BALANCED:
+            query_gain, key_gain, factor = 0 * query_gain + 1, 0 * key_gain + 1, 1.0
+        if tl.program_id(1) == 0:
+            # A head that is sure to miss the budget gets no keys, and gives NaN for the check.
+            is_hopeless = tl.sqrt(norms) > norm_limit
+            tl.store(HeadCounts + batch_head, tl.where(is_hopeless, 0, count))
+            Affine = KAffine + batch_head * 2 * D + channels
+            tl.store(Affine, tl.where(is_hopeless, float("nan"), query_gain))
+            tl.store(Affine + D, key_mean)
         _quantise_keys(
-            (K + (batch * k_batch + head * k_head) * STRIDE_UNIT, k_row, rows), Order, key_mean,
-            KOut + first_tile * (N * D), KScale + first_tile, HEAD_DIM, N, BOUNDED,
+            (K + (batch * k_batch + head * k_head) * STRIDE_UNIT, k_row, rows), Order,
+            (key_mean, key_gain, factor), KOut + first_tile * (N * D), KScale + first_tile,
+            HEAD_DIM, N, BOUNDED,
         )  # fmt: skip
     else:
-        lowest = tl.where(count > 0, tl.min(tl.load(Partials + CHUNKS * D), 0), 0.0)
-        highest = tl.where(count > 0, tl.max(tl.load(Partials + 2 * CHUNKS * D), 0), 0.0)
+        lowest = tl.where(count > 0, tl.min(tl.load(Partials + V_LOWEST * CHUNKS * D), 0), 0.0)
+        highest = tl.where(count > 0, tl.max(tl.load(Partials + V_HIGHEST * CHUNKS * D), 0), 0.0)
         scale, shift = _scale_and_shift(lowest, highest, VOut.dtype.element_ty, VALUE_PEAK)
         if tl.program_id(1) == 0:
             tl.store(VAffine + batch_head * 2 * D + channels, scale)

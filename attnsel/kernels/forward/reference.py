@@ -27,6 +27,18 @@ def rotate(x: torch.Tensor) -> torch.Tensor:
     return (groups @ rotation().to(x)).flatten(-2)
 
 
+def balancing_gains(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    """[..., 1, D]: the powers of two that multiply the queries' channels and divide the keys'."""
+    places = torch.arange(scheme.SAMPLED_QUERIES, device=query.device)
+    rows = places * query.shape[-2] // scheme.SAMPLED_QUERIES
+    sample = key[..., :: scheme.key_sample_stride(key.shape[-2]), :].float()
+    squares = [sample.var(-2, correction=0), query[..., rows, :].float().square().mean(-2)]
+    of_key, of_query = ((x + x.amax(-1, keepdim=True) * 2**-24 + 1e-36).log2() for x in squares)
+    ideal, limit = (of_key - of_query) / 4, scheme.MAX_BALANCE_EXPONENT
+    exponents = (ideal - ideal.mean(-1, keepdim=True)).round().nan_to_num(0).clamp(-limit, limit)
+    return 2 ** exponents[..., None, :].float()
+
+
 def _row_steps(x: torch.Tensor, norm_limit: float, formats: Scheme) -> torch.Tensor:
     steps = (x.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
     if formats.integer_softmax:
@@ -61,14 +73,15 @@ def attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, formats: Scheme
 ) -> torch.Tensor:
     """Unmasked attention over [..., S, D] half-precision inputs, in float64."""
-    rotated = rotate(query.double())
+    gains = balancing_gains(query, key)
+    rotated = rotate(query.double() * gains)
     query_step = _row_steps(rotated, scheme.QUERY_NORM_LIMIT, formats)
     query_int = -(rotated / query_step).round()
     sample = key[..., :: scheme.key_sample_stride(key.shape[-2]), :]
     centred = ((key.float() - sample.float().mean(-2, keepdim=True)) / 2).to(key.dtype)
 
     weights, sums, maxima = [], [], []
-    for tile in rotate(centred.double()).split(formats.keys_per_tile, -2):
+    for tile in rotate(centred.double() / gains).split(formats.keys_per_tile, -2):
         key_step = _row_steps(tile, scheme.KEY_NORM_LIMIT, formats).amax(-2, keepdim=True)
         log2_scale = query_step * key_step * (scale * scheme.LOG2_E * 2 / scheme.ROTATION_WIDTH)
         neg_logits = query_int @ (tile / key_step).round().mT

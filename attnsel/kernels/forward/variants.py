@@ -6,15 +6,17 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from attnsel.kernels.forward import hopper_schedule, portable
-from attnsel.kernels.forward.quantise import key_means, quantise
+from attnsel.kernels.forward.quantise import quantise
+from attnsel.kernels.groups import head_groups, keep_of
+from attnsel.kernels.lse import make_natural
 from attnsel.kernels.numerics import TRITON
 from attnsel.kernels.program import Recorder
-from attnsel.kernels.scheme import LOG2_E, Scheme, ValueFormat, padded_head_dim
+from attnsel.kernels.scheme import Scheme, ValueFormat, padded_head_dim
 
 HOPPER = "Hopper kernel"
 _FP8_ACCUMULATES_IN_FP16 = TRITON >= (3, 5)
@@ -49,27 +51,21 @@ class Variant(NamedTuple):
         *,
         causal: bool,
         scale: float,
-        lse: Literal["none", "natural", "for the backward"] = "none",
+        lse: bool = False,
+        max_error: float = math.inf,
     ) -> list[torch.Tensor]:
-        """The launcher. The backward's log-sum-exp is in log2 units, with K centred."""
+        """The launcher. A head that is sure to miss `max_error` is skipped, and gives NaN."""
         output = program.empty_like(query)
-        sums = None if lse == "none" else program.empty(torch.float32, *query.shape[:3])
-        operands = quantise(program, query, key, value, keep, scale, self.formats)
-        self.attend(program, operands, output, sums, causal, None)
-        if lse == "natural":
-            means, peak = key_means(program, operands), self.formats.weight_peak
-            program.call(_to_natural_log, sums, query, means, operands.log2_scale, peak)
+        sums = program.empty(torch.float32, *query.shape[:3]) if lse else None
+        for own, shared in head_groups(query, key):
+            tensors = (query[own], key[shared], value[shared], keep_of(keep, own))
+            operands = quantise(program, *tensors, scale, self.formats, max_error=max_error)
+            self.attend(
+                program, operands, output[own], None if sums is None else sums[own], causal, None
+            )
+            if sums is not None:
+                make_natural(program, sums[own], operands, self.formats.weight_peak)
         return [output] if sums is None else [output, sums]
-
-
-def _to_natural_log(
-    lse: torch.Tensor, query: torch.Tensor, means: torch.Tensor, log2_scale: float, peak: float
-) -> None:
-    """With what centring K took from each row's logits put back."""
-    means = means.repeat_interleave(query.shape[1] // means.shape[1], 1)
-    # Not a matrix product, which autocast or TF32 would round.
-    lse += (query * means[:, :, None]).sum(3) * log2_scale - math.log2(peak)
-    lse /= LOG2_E
 
 
 def _portable(gpu: GpuInfo, dim: int, values: ValueFormat, fp16_accumulation: bool) -> Variant:

@@ -114,14 +114,14 @@ class Head:
         values = torch.cat([self.value, self.value_tiles.mean(1)])
         return (self.query[places] @ keys.T + bias).softmax(1) @ values
 
-    def sample_rows(self, quarter: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Their places, and their exact output. Quarter 1 chooses, and quarter 3 checks."""
-        steps = 4 * torch.arange(scheme.SAMPLE_ROWS) + quarter
+    def sample_rows(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Their places, and their exact output."""
+        steps = 4 * torch.arange(scheme.SAMPLE_ROWS) + 1
         places = steps * len(self.query) // (4 * scheme.SAMPLE_ROWS)
         return places, (self.query[places] @ self.key.T).softmax(1) @ self.value
 
     def errors_by_density(self) -> dict[float, float]:
-        places, exact = self.sample_rows(1)
+        places, exact = self.sample_rows()
         exponents = torch.linspace(1, 0, scheme.DENSITIES).tolist()
         return {
             density: float((self.attend(places, self.runs(density)) - exact).norm() / exact.norm())

@@ -274,17 +274,17 @@ def list_tiles(
     errors: torch.Tensor | None,
     allowed: float,
     shape: Shape,
-) -> tuple[TileLists, torch.Tensor]:
-    """The lists, and each block's density."""
+    densities: torch.Tensor,
+) -> TileLists:
+    """It also writes each block's density."""
     (batch_heads, blocks, tiles), size = ranking.worth.shape, shape.tile_keys
     items, summaries = batch_heads * blocks, -(-tiles // size)
     lists = program.empty(torch.int32, items, HEADER.value + tiles + summaries)
     seen = program.empty(torch.int8, items, 1 + summaries, size)
-    densities = program.empty(torch.float32, items)
     program.launch(
         _list_tiles, (items,),
         lists, seen, densities, ranking.worth, ranking.thresholds, errors, tokens.key_counts,
         allowed**2, *tokens.key.shape[1:3], blocks, tiles, shape.dense_blocks,
         N=size, num_warps=1,
     )  # fmt: skip
-    return TileLists(lists, seen, tokens.query_order), densities
+    return TileLists(lists, seen, tokens.query_order)

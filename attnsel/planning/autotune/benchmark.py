@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
 from attnsel.adapters.transforms import split
 from attnsel.core.advice.messages import one_line
+from attnsel.core.budget import UNLIMITED
 from attnsel.core.call import Call
 from attnsel.core.errors import Rejection
 from attnsel.core.spec import CallSpec
@@ -78,7 +80,9 @@ class Benchmark:
     def _call(self, candidate: Candidate) -> Callable[[], list[torch.Tensor]]:
         if candidate not in self._calls:
             call, training = self._part, self._spec.training
-            run = verify.runner(candidate, call, self._options, training)
+            # With its check, but redoing nothing: other layers of this kind have other heads.
+            timed = replace(candidate, max_error=candidate.max_error and UNLIMITED)
+            run = verify.runner(timed, call, self._options, training)
             self._calls[candidate] = functools.partial(verify.results, run, call, training)
         return self._calls[candidate]
 
@@ -97,12 +101,11 @@ class Benchmark:
         seconds = timing.seconds_per_call(self._call(candidate), repeats, self._spec.device)
         return seconds * self._scale
 
-    def _check_and_time(self, candidate: Candidate) -> float:
+    def _check(self, candidate: Candidate) -> None:
+        """A lossy candidate is checked in every call instead."""
         rows = self._call(candidate)()[0][-1:, :1, -_ROWS_CHECKED:].clone()
-        if self._expected.isfinite().all():
-            limit = 0.03 if candidate.backend.exact else 0.15
-            verify.require_close(rows, self._expected, limit, "output on the model's own tensors")
-        return self._time(candidate, 1)
+        if candidate.backend.exact and self._expected.isfinite().all():
+            verify.require_close(rows, self._expected, 0.03, "output on the model's own tensors")
 
     def _time_the_closest_again(self) -> None:
         # A call of microseconds is within the noise of one timing.
@@ -131,7 +134,8 @@ class Benchmark:
                 continue
             with self._guarded(each):
                 verify.prove(each, self._spec)
-                self.seconds[each] = stored.get(each.label) or self._check_and_time(each)
+                self._check(each)
+                self.seconds[each] = stored.get(each.label) or self._time(each, 1)
         # The stored ones too, which met another state of the GPU.
         if len(self.seconds) > 1 and any(each.label not in stored for each in self.seconds):
             self._time_the_closest_again()

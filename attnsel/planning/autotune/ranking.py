@@ -15,7 +15,7 @@ import torch
 
 from attnsel.adapters.probe import hardware_of, installed_version, probe, probe_package
 from attnsel.compat import state
-from attnsel.core.backend import Backend
+from attnsel.core.backend import Backend, usual_budget
 from attnsel.core.cache import BoundedCache
 from attnsel.core.call import Call
 from attnsel.core.errors import Rejection
@@ -23,7 +23,13 @@ from attnsel.core.progress import announce_wait
 from attnsel.core.spec import CallSpec
 from attnsel.planning.autotune import cache, key, timing
 from attnsel.planning.autotune.benchmark import Benchmark
-from attnsel.planning.candidates import Candidate, candidates_of, competitors
+from attnsel.planning.candidates import (
+    Candidate,
+    budget_of,
+    candidates_of,
+    competitors,
+    rejections_of,
+)
 
 # cuDNN takes about 100 ms to prepare each new length, and a length serves about 100 calls.
 SECONDS_FOR_NEW_LENGTHS = 1e-3
@@ -80,6 +86,11 @@ def _competing(spec: CallSpec, name: str) -> tuple[list[Candidate], list[Rejecti
     for backend in sorted(competitors(spec, name), key=lambda b: len(b.slower_than(machine))):
         if any(each.backend in backend.slower_than(machine) for each in found):
             continue
+        if backend.usual_error > (budget := budget_of(backend, spec) or 1.0):
+            reason = f"its usual error of {backend.usual_error} is above max_error={budget:g}."
+            if not rejections_of(backend, probe([backend], spec.device), spec):
+                skipped.append(Rejection(backend.name, "error", reason, "Raise max_error."))
+            continue
         crash = _import_packages(backend, spec)
         candidates, rejections = ([], [crash]) if crash else candidates_of(backend, spec)
         subjects = {each.subject for each in rejections}
@@ -131,7 +142,8 @@ def rank(call: Call, spec: CallSpec, name: str) -> Ranking:
         name = "auto"
     if name != "auto" and not spec.training:
         announce_wait(spec.device.type)
-    candidates, skipped = _competing(spec, name)
+    # With a budget that is given, so that registered backends are checked too.
+    candidates, skipped = _competing(spec._replace(max_error=usual_budget(spec)), name)
     if [each.backend.exact for each in candidates] in ([], [True]):
         return Ranking([], skipped)
     labels = tuple(each.label for each in candidates)

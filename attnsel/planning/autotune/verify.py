@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from attnsel.adapters import sdpa_math
@@ -144,7 +146,7 @@ def prove(candidate: Candidate, spec: CallSpec) -> None:
     expected = results(in_float64, on_cpu, spec.training)
     if is_read and call.mask is not None:
         call, options = with_mask_read(call, options)
-    run = runner(candidate, call, options, spec.training)
+    run = runner(replace(candidate, max_error=None), call, options, spec.training)
     exact_limit = 0.015 if call.query.element_size() == 2 else 0.003
     parts = ("output", "query gradient", "key gradient", "value gradient", "mask gradient")
     for part, got, right in zip(parts, results(run, call, spec.training), expected, strict=False):

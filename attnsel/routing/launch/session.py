@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from attnsel.core import names
+from attnsel.core import budget, names
 from attnsel.core.errors import AttnselError, listed
 from attnsel.routing.launch.restart import follow_restarts
 from attnsel.routing.launch.torch_import import ImportsTorch, after_torch, not_loading
@@ -37,7 +37,11 @@ def _exit(error: AttnselError) -> NoReturn:
 
 
 class Session:
-    def __init__(self, backend: str, packages: Sequence[str], provide: Callable[..., None]) -> None:
+    def __init__(
+        self, backend: str, max_error: str, packages: Sequence[str], provide: Callable[..., None]
+    ) -> None:
+        self._max_error = budget.parse_max_error(max_error, "--max-error")
+        budget.parse_max_error(os.environ.get(budget.VARIABLE, ""), budget.VARIABLE)
         self._backend, self._process, self._provide = backend, os.getpid(), provide
         self._packages = names.parse_packages(packages) if packages else ()
         self._routing: WholeProcess | None = None
@@ -52,8 +56,9 @@ class Session:
                 raise not_loading(ModuleNotFoundError("No module named 'torch'"))
             sys.meta_path[:0] = [after_torch(self._start, _exit), ImportsTorch(self._packages)]
         atexit.register(self._report)  # after the script's threads and its traceback
-        provide = [f"--provide={each}" for each in self._packages]
-        follow_restarts(["--backend", "".join(self._backend.split()), *provide], self._before_exec)
+        others = [f"--provide={each}" for each in self._packages]
+        others += [f"--max-error={self._max_error}"] if self._max_error else []
+        follow_restarts(["--backend", "".join(self._backend.split()), *others], self._before_exec)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_sigterm)
             if sys.platform != "win32":
@@ -68,7 +73,7 @@ class Session:
         from attnsel.routing.process import WholeProcess
 
         try:
-            self._routing = WholeProcess(self._backend)
+            self._routing = WholeProcess(self._backend, self._max_error)
             self._routing.start()
             if self._packages:
                 self._provide(*self._packages)
