@@ -40,4 +40,4 @@ class Rules(NamedTuple):
     """The kernel's error differs much from row to row."""
 
     def samples(self, rows: int) -> int:
-        return 512 if self.thorough and rows > 8192 else 256 if rows > 49152 else 128
+        return 512 if self.thorough else 256 if rows > 49152 else 128
