@@ -1,4 +1,4 @@
-"""Find the layers of dinov2-small whose gradients 8 bits would harm, and train around them.
+"""Train a LoRA of dinov2-small with 8-bit attention, within an error budget.
 
 The LoRA learns to give a noisy photograph the features of the clean one.
 """
@@ -29,14 +29,9 @@ def main() -> None:
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules="all-linear"), model)
     features = torch.autocast(device, torch.bfloat16)(lambda x: model(x).last_hidden_state)
 
-    with torch.no_grad(), attnsel.compare(model, "int8_train,sdpa", gradients=True) as comparison:
+    with torch.no_grad():
         target = features(photo)
-    harmed = {
-        name: "auto"
-        for name, layer in comparison.layers.items()
-        if layer.errors.get("int8_train", 0) > options.max_error
-    }
-    attnsel.set_backend(model, "fast_train", training=True, rules=harmed)
+    attnsel.set_backend(model, "fast_train", training=True, max_error=options.max_error)
 
     noisy = photo + 0.3 * torch.randn_like(photo)
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-4)

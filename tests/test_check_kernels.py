@@ -51,8 +51,8 @@ def poisoned(tensors, mask):
 @pytest.mark.parametrize("length", [3, 700, pytest.param(70000, marks=pytest.mark.gpu)])
 def test_the_sample_is_the_references(length):
     query, _, out = random_qkv(1, 1, length, length)
-    query[0, 0, length // 2] *= 30
-    out[0, 0, -2:] *= 10
+    query[0, 0, length // 2] *= length**0.5
+    out[0, 0, -2:] *= length**0.5
     problem = Problem(query, query, query, None, Rules(0.05, 0.1))
     rows, facts, totals = sample.draw(Direct(DEVICE), problem, out, query)
     sizes, reaches = (x[0].float().square().sum(2) for x in (out, query))
@@ -98,18 +98,28 @@ def test_what_no_sampled_output_shows(way, fault):
 
 
 @pytest.mark.parametrize("way", WAYS)
+def test_a_few_dozen_noisy_rows_are_not_vouched_for_by_those_that_were_drawn(way):
+    tensors = random_qkv(1, 1, 2048, 130)
+    tensors[0][:, :, 600:640] *= 80
+    tensors[0] /= 4 ** (tensors[0].norm(dim=3, keepdim=True) < 20)
+    out = math_attention(*tensors).bfloat16()
+    assert mend(way, Rules(0.05, 0.125), *tensors, None, out, None).tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize("way", WAYS)
 def test_a_run_of_small_rows_that_is_far_off_is_redone(way):
     query, key, value = tensors = random_qkv(1, 1, 1280, 130)
     query *= 4
-    query[:, :, 700:800] /= 100
+    query[:, :, 700:900] /= 100
     right = math_attention(*tensors)
     out = noisy(right, 0.01)
-    out[:, :, 700:800] = noisy(right[:, :, 700:800], 0.2)
+    out[:, :, 700:900] = noisy(right[:, :, 700:900], 0.2)
     before = out.clone()
     assert error(out, right) < 0.02
-    mend(way, Rules(0.05, 0.125), query, key, value, None, out, None)
-    assert error(out[:, :, 700:800], right[:, :, 700:800]) < 0.004
-    assert torch.equal(out[:, :, :512], before[:, :, :512])
+    verdicts = mend(way, Rules(0.05, 0.125), query, key, value, None, out, None)
+    assert verdicts[0].tolist() == pytest.approx([error(out, right), 0], rel=0.15)
+    assert error(out[:, :, 700:900], right[:, :, 700:900]) < 0.004
+    assert torch.equal(out[:, :, :384], before[:, :, :384])
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -244,6 +244,14 @@ def test_the_nodes_budget_applies_wherever_sparse_is_named(choice):
         assert patcher.diffusion_model.attn._attnsel.policy.sparse.max_error == 0.05
 
 
+def test_the_nodes_budget_applies_to_dense_backends_and_a_bad_one_is_refused():
+    patcher = with_backend("fast", max_error=0.03)
+    with patcher.get_wrappers("sampler_sample", "attnsel")[0].applied_to(patcher.diffusion_model):
+        assert patcher.diffusion_model.attn._attnsel.policy.max_error == 0.03
+    with pytest.raises(attnsel.AttnselError, match="max_error is 0"):
+        with_backend("fast", max_error=0)
+
+
 def test_the_command_writes_a_loader_once(tmp_path, capsys):
     (tmp_path / "é ComfyUI/custom_nodes").mkdir(parents=True)
     for written in (True, False):

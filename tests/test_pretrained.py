@@ -1,12 +1,16 @@
 """Pretrained models, which are downloaded from Hugging Face on first use."""
 
+import collections
+import functools
 import re
 
 import pytest
 import torch
-from support import DEVICE, ROOT, error, run_python
+from support import DEVICE, ROOT, error, math_attention, run_python
 
 import attnsel
+from benchmarks.errors import hard_inputs
+from benchmarks.errors.extreme_layers import head_errors
 
 
 def test_dinov2_features_of_a_photograph_under_int8(plain_int8):
@@ -27,6 +31,28 @@ def test_dinov2_features_of_a_photograph_under_int8(plain_int8):
     print(f"relative error {difference:.4f}")
     assert attnsel.report(model).calls == {"int8": 12}
     assert difference < 0.02
+
+
+def test_every_head_of_real_models_is_within_the_budget_and_only_bad_ones_are_redone(plain_int8):
+    pytest.importorskip("triton")
+    from transformers import AutoModel, AutoTokenizer
+
+    gpt2, text = AutoModel.from_pretrained("openai-community/gpt2"), (ROOT / "LICENSE").read_text()
+    tokens = AutoTokenizer.from_pretrained("openai-community/gpt2")(text, return_tensors="pt")
+    models = hard_inputs.pretrained(side=448 if DEVICE == "cuda" else 224)
+    models["gpt2"] = hard_inputs.captured(gpt2, lambda: gpt2(tokens.input_ids))
+    redone = collections.Counter()
+    for name, tensors in ((name, each) for name, calls in models.items() for each in calls):
+        tensors = [x.to(DEVICE) for x in tensors]
+        expected, attend = math_attention(*tensors), functools.partial(attnsel.attention, *tensors)
+        raw = attend(backend="int8_fp8", max_error=1e9)
+        for budget in (0.05, 0.02):
+            out = attend(backend="int8_fp8", max_error=budget)
+            is_redone = (raw != out).any(3).all(2)
+            assert head_errors(out, expected).max() < 1.4 * budget
+            assert budget < 0.05 or (head_errors(raw, expected)[is_redone] > 0.03).all()
+            redone[name, budget] += int(is_redone.sum())
+    assert redone["dinov2-small", 0.05] == 0 < redone["dinov2-small", 0.02]
 
 
 def test_the_example_samples_the_same_images_on_two_backends(tmp_path):

@@ -20,6 +20,7 @@ from attnsel.core.cache import clear_caches
 from attnsel.dispatch.progress import progress_of
 from attnsel.kernels import verify
 from attnsel.kernels.sparse import call, reference
+from attnsel.planning import candidates
 
 
 def fill_in_plain_torch(output, densities, query, key, value, variant, scale, options):
@@ -117,6 +118,7 @@ def test_a_fixed_density_is_kept_and_its_error_reported(quick):
 
 @pytest.mark.parametrize("spread", [0.1, 1.0], ids=["alike", "varied"])
 def test_a_few_text_tokens_are_not_sacrificed(spread, quick, monkeypatch):
+    monkeypatch.setattr(candidates, "budget_of", lambda *_: None)  # the check would mend them
     query, key, value = tensors = clustered(4096)
     for x in tensors:
         x[:, :, -40:] = (torch.randn(64) + spread * torch.randn(40, 64)).to(x)

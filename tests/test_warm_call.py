@@ -30,9 +30,9 @@ def functions_called_by(call):
     [
         ("auto", False, 18),
         ("flash", False, 18),
-        ("int8_fp8", False, 54),
+        ("int8_fp8", False, 56),
         ("auto", True, 30),
-        ("int8_train", True, 75),
+        ("int8_train", True, 77),
     ],
 )
 def test_python_calls_beyond_plain_sdpas(backend, training, most, monkeypatch, plain_int8):

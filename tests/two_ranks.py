@@ -173,6 +173,19 @@ def ring_against_float64(case):
     attnsel.reset_backend(layer)
 
 
+def a_lossy_ring_mends_its_blocks():
+    torch.manual_seed(0)
+    whole = torch.randn(3, 1, 512, 2, 64).bfloat16()
+    whole[0, :, :, 1] *= 100
+    layer = Sharded(ring_degree=2)
+    attnsel.set_backend(layer, "int8")
+    output = layer(*map(own_part, whole), None)
+    expected = own_part(math_attention(*whole.transpose(2, 3)).transpose(1, 2))
+    assert error(output[:, :, 1], expected[:, :, 1]) < 0.004
+    assert attnsel.report(layer).redone == {"Sharded": 2}
+    attnsel.reset_backend(layer)
+
+
 def grouped_heads(kind):
     torch.manual_seed(0)
     whole = [torch.randn(1, 24, heads, 16, requires_grad=True) for heads in (4, 2, 2)]
@@ -266,6 +279,7 @@ CASES = {
         (context_parallel, "ring", "flash", True),
         *((int8_train_in, kind) for kind in WRAPPERS[:2]),
         (ranks_that_measure_differently,),
+        (a_lossy_ring_mends_its_blocks,),
     ],
     4: [
         *((context_parallel, k, "flash") for k in ("unified", "ring", "ring_anything")),

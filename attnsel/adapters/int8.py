@@ -127,7 +127,7 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
         limits,
         load,
         exact=False,
-        usual_error=USUAL_ERROR[values],
+        usual_error=lambda platform: USUAL_ERROR[values],
         requirements=(_TRITON,),
         other_reasons=triton_reasons,
         key_mask=True,

@@ -45,7 +45,7 @@ BACKEND = Backend(
     lambda platform, spec: _LIMITS,
     _load,
     exact=False,
-    usual_error=0.016,
+    usual_error=lambda platform: 0.016,
     requirements=(_PACKAGE,),
     traceable=False,
 )

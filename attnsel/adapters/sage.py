@@ -155,6 +155,11 @@ def _load(named: _SageKernel | None, platform: Platform, spec: CallSpec) -> Kern
     )
 
 
+def _usual_error(platform: Platform) -> float:
+    is_fp8 = not _is_version_1(platform) and _usual_kernel(platform) in (_FP8, _FP8_SM90)
+    return 0.04 if is_fp8 else 0.012
+
+
 def _backend(name: str, label: str, named: _SageKernel | None) -> Backend:
     return Backend(
         name,
@@ -162,7 +167,7 @@ def _backend(name: str, label: str, named: _SageKernel | None) -> Backend:
         functools.partial(_limits, named),
         functools.partial(_load, named),
         exact=False,
-        usual_error=0.012,  # in float16. Which kernel runs is not known yet.
+        usual_error=_usual_error,
         requirements=(_PACKAGE,),
         other_reasons=functools.partial(_other_reasons, named),
         traceable=False,

@@ -115,7 +115,7 @@ class Backend:
     load: Callable[[Platform, CallSpec], Kernel]
     """Called only for a call within the limits. Whatever it raises becomes a rejection."""
     exact: bool = True
-    usual_error: float = 0.0
+    usual_error: Callable[[Platform], float] = lambda platform: 0.0
     """On Gaussian inputs. `fast` passes it over under a smaller budget."""
     max_error: Callable[[CallSpec], float | None] = usual_budget
     """The budget of a lossy backend's call, or None to leave it unchecked."""

@@ -10,20 +10,26 @@ LIMIT = tl.constexpr(scheme.MAX_BALANCE_EXPONENT)
 
 
 @triton.jit
-def _log2_size(squares: tl.tensor) -> tl.tensor:
-    return 0.5 * tl.log2(squares + (tl.max(squares, 0) * 2.0**-24 + 1e-36))
+def _log2_sizes(squares: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+    """Over the usual channel's."""
+    is_channel = tl.arange(0, squares.shape[0]) < HEAD_DIM
+    sizes = 0.5 * tl.log2(squares + (tl.max(squares, 0) * 2.0**-24 + 1e-36))
+    sizes -= tl.sum(tl.where(is_channel, sizes, 0.0), 0) / HEAD_DIM
+    return tl.where(is_channel & (tl.abs(sizes) < 1e3), sizes, 0.0)  # not NaN or infinity
 
 
 @triton.jit
 def balance_exponents(
     query_squares: tl.tensor, key_variances: tl.tensor, HEAD_DIM: tl.constexpr
 ) -> tl.tensor:
-    """log2 of each channel's s, an integer: about sqrt(rms k / rms q), with 1 in the middle."""
-    is_channel = tl.arange(0, query_squares.shape[0]) < HEAD_DIM
-    ideal = tl.where(is_channel, 0.5 * (_log2_size(key_variances) - _log2_size(query_squares)), 0.0)
-    ideal -= tl.sum(ideal, 0) / HEAD_DIM
-    ideal = tl.where(is_channel & (tl.abs(ideal) < 1e3), ideal, 0.0)  # not for NaN or infinity
-    return tl.minimum(tl.maximum(tl.floor(ideal + 0.5), -LIMIT), LIMIT).to(tl.int32)
+    """log2 of each channel's s, an integer: about sqrt(rms k / rms q).
+
+    No channel shrinks below the usual size, where its rounding would spoil the other's gradient.
+    """
+    of_query, of_key = _log2_sizes(query_squares, HEAD_DIM), _log2_sizes(key_variances, HEAD_DIM)
+    ideal = tl.minimum(0.5 * (of_key - of_query), tl.minimum(tl.maximum(of_key, 0.0), LIMIT))
+    ideal = tl.maximum(ideal, -tl.minimum(tl.maximum(of_query, 0.0), LIMIT))
+    return tl.floor(ideal + 0.5).to(tl.int32)
 
 
 @triton.jit

@@ -81,4 +81,4 @@ def noise_limit(max_error: float) -> float:
 
     Small noise passes straight into the output. Large noise shows only in the rows with near ties.
     """
-    return max(3 * max_error, (max_error / 0.09) * (max_error / 0.09))
+    return max(3 * max_error, (max_error / 0.12) * (max_error / 0.12))

@@ -45,8 +45,9 @@ class _Trial:
             draw(1, 2, length, kernel_key.head_dim, device="cpu").to(kernel_key.dtype)
             for length in (200, 333, 333)
         ]
-        self.tensors[0][..., 3] /= 16  # a channel that must be balanced
-        self.tensors[1][..., 3] *= 16
+        self.imbalance = 16.0 ** (torch.arange(kernel_key.head_dim, device="cpu") == 3)
+        self.tensors[0] /= self.imbalance
+        self.tensors[1] *= self.imbalance
         self.keep = torch.arange(333, device="cpu")[None] % 5 != 2 if kernel_key.masked else None
         self.key, self.scale = kernel_key, kernel_key.head_dim**-0.5
 
@@ -89,9 +90,10 @@ def _sparse_errors(variant: Variant, trial: _Trial) -> list[float]:
     """With every tile run; and with tokens of two kinds, which summaries stand in for well."""
     from attnsel.kernels.sparse import call
 
-    (query, key, value), errors = trial.tensors, []
+    (_, key, value), errors = trial.tensors, []
+    key = key / trial.imbalance.to(key)
     kinds = torch.arange(key.shape[2], device="cpu") % 2
-    alike = [query, key[:, :, kinds] / 4, value[:, :, kinds] + value]
+    alike = [key, key[:, :, kinds] / 4, value[:, :, kinds] + value]
     for tensors, density in ((trial.tensors, 1), (alike, 0.1)):
         trial.tensors = tensors
         output, _ = trial.run(call.attend, variant=variant, options=Sparse(density=density))

@@ -184,7 +184,7 @@ def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Back
     return [
         each
         for each in backends
-        if is_switched_on(each, spec) and each.usual_error <= usual_budget(spec)
+        if is_switched_on(each, spec) and each.usual_error(platform) <= usual_budget(spec)
     ]
 
 

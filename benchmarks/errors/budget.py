@@ -13,9 +13,9 @@ from attnsel.diagnose.accuracy import Shape, Tensors, gaussian_inputs
 from benchmarks.errors import hard_inputs
 from benchmarks.errors.extreme_layers import HELD_OUT, TUNED_ON, head_errors
 from benchmarks.shared.calls import DEVICE, Layer
+from benchmarks.shared.peers import NO_BUDGET
 
 _SHAPE = Shape(1, 8, 8192, 128, 8192)
-_NO_BUDGET = 1e9
 
 
 def _results(attend: torch.nn.Module, tensors: Tensors, training: bool) -> list[torch.Tensor]:
@@ -29,7 +29,7 @@ def _results(attend: torch.nn.Module, tensors: Tensors, training: bool) -> list[
 def _cell(backend: str, calls: list[tuple[Tensors, list[torch.Tensor]]]) -> str:
     """Training shows the worst of dq, dk and dv."""
     training, worst, redone = backend == "int8_train", [], 0
-    for max_error in (_NO_BUDGET, None):
+    for max_error in (NO_BUDGET, None):
         layer, errors = Layer(), []
         attnsel.set_backend(layer, backend, max_error=max_error)
         if training:  # as in a later step, since a first one with huge logits would train on math

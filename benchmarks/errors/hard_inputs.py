@@ -50,7 +50,7 @@ def synthetic(head_dim: int, device: torch.device) -> Iterator[tuple[str, Tensor
     yield "Sink over 75,600 keys", (query, key, value)
 
 
-def _captured(model: torch.nn.Module, run: Callable[[], object]) -> list[Tensors]:
+def captured(model: torch.nn.Module, run: Callable[[], object]) -> list[Tensors]:
     calls: list[Tensors] = []
 
     def capture(
@@ -65,7 +65,7 @@ def _captured(model: torch.nn.Module, run: Callable[[], object]) -> list[Tensors
     return calls
 
 
-def pretrained() -> dict[str, list[Tensors]]:
+def pretrained(side: int = 448) -> dict[str, list[Tensors]]:
     """Each layer's q, k and v for a photograph; for the diffusion model, a noised one."""
     from diffusers import UNet2DModel
     from skimage import data
@@ -73,12 +73,12 @@ def pretrained() -> dict[str, list[Tensors]]:
 
     photo = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None] / 127.5 - 1
     large, small = (
-        F.interpolate(photo, side, mode="bicubic", antialias=True) for side in (448, 64)
+        F.interpolate(photo, each, mode="bicubic", antialias=True) for each in (side, 64)
     )
     noise = torch.randn(small.shape, generator=torch.Generator().manual_seed(0))
     dinov2 = AutoModel.from_pretrained("facebook/dinov2-small")
     ddpm = UNet2DModel.from_pretrained("google/ddpm-cifar10-32")
     return {
-        "dinov2-small": _captured(dinov2, lambda: dinov2(large * 2.2)),
-        "ddpm-cifar10-32": _captured(ddpm, lambda: ddpm(0.7 * small + 0.7 * noise, 300)),
+        "dinov2-small": captured(dinov2, lambda: dinov2(large * 2.2)),
+        "ddpm-cifar10-32": captured(ddpm, lambda: ddpm(0.7 * small + 0.7 * noise, 300)),
     }

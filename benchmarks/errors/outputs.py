@@ -1,4 +1,4 @@
-"""Relative L2 error against float64 on hard inputs, beside the lossy peers'."""
+"""Relative L2 error against float64 on hard inputs with no budget, beside the lossy peers'."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ def _row(name: str, calls: list[Tensors]) -> list[str]:
         "refused"
         if label == "sage" and head_dim > 128
         else f"{torch.tensor([_error(function, call) for call in calls]).max():.4f}"
-        for label, function in peers.candidates().items()
+        for label, function in peers.candidates(peers.NO_BUDGET).items()
         if label not in peers.EXACT
     ]
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
+    headings = ["Input", "Head dim", *(x for x in peers.candidates() if x not in peers.EXACT)]
+    inputs = (
+        each for dim in (128, 64) for each in hard_inputs.synthetic(dim, torch.device("cuda"))
+    )
+    yield table(headings, [_row(name, [tensors]) for name, tensors in inputs])
     models = torch.load(options.activations) if options.activations else hard_inputs.pretrained()
-    rows = [_row(f"{name}, worst layer", calls) for name, calls in models.items()]
-    for head_dim in (128, 64):
-        inputs = hard_inputs.synthetic(head_dim, torch.device("cuda"))
-        rows += [_row(name, [tensors]) for name, tensors in inputs]
-    kernels = [label for label in peers.candidates() if label not in peers.EXACT]
-    yield table(["Input", "Head dim", *kernels], rows)
+    yield table(headings, [_row(f"{name}, worst layer", calls) for name, calls in models.items()])

@@ -1,4 +1,4 @@
-"""int8_train on a GPU, and on a CPU its arithmetic in plain torch. The interpreter is slow."""
+"""int8_train with no budget on a GPU, and on a CPU its arithmetic in plain torch."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 
 import attnsel
 from attnsel.kernels.backward import reference as reference_backward
+from benchmarks.shared.peers import NO_BUDGET
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -29,4 +30,4 @@ class Simulated(torch.autograd.Function):
 def eight_bit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
     if DEVICE == "cpu":
         return Simulated.apply(query, key, value)  # type: ignore[no-untyped-call]
-    return attnsel.attention(query, key, value, backend="int8_train")
+    return attnsel.attention(query, key, value, backend="int8_train", max_error=NO_BUDGET)

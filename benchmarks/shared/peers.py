@@ -14,6 +14,7 @@ import attnsel
 
 Attention = Callable[..., torch.Tensor]
 OURS = ("int8_fp8", "int8_full", "int8")
+NO_BUDGET = 1e9
 EXACT = ("cudnn", "flash3")
 
 
@@ -34,7 +35,7 @@ def without_cudnn(*tensors: torch.Tensor) -> torch.Tensor:
         return F.scaled_dot_product_attention(*tensors)  # type: ignore[arg-type]
 
 
-def candidates() -> dict[str, Attention]:
+def candidates(max_error: float | None = None) -> dict[str, Attention]:
     """cuDNN, the peers that are installed, and attnsel's kernels."""
     found: dict[str, Attention] = {"cudnn": _cudnn}
     if versions().get("sageattention", "").startswith("2."):
@@ -45,7 +46,8 @@ def candidates() -> dict[str, Attention]:
         found["kitchen"] = importlib.import_module("comfy_kitchen").int8_attention
     if "flash-attn-3" in versions():
         found["flash3"] = _flash3
-    return found | {name: functools.partial(attnsel.attention, backend=name) for name in OURS}
+    ours = functools.partial(attnsel.attention, max_error=max_error)
+    return found | {name: functools.partial(ours, backend=name) for name in OURS}
 
 
 def versions() -> dict[str, str]:

@@ -29,7 +29,7 @@ def tiling(has_wgmma: bool, dim: int) -> Tiling:
         return Tiling(128, 128, 4, 1)
     if dim == 256:
         return Tiling(128, 32, 8, 2) if has_wgmma else Tiling(64, 32, 8, 2)
-    return Tiling(128, 64, 8, 3 if has_wgmma or dim < 128 else 2)
+    return Tiling(64, 64, 4, 3) if has_wgmma else Tiling(128, 64, 8, 3 if dim < 128 else 2)
 
 
 @triton.jit

@@ -212,7 +212,7 @@ def _tilings(has_wgmma: bool) -> tuple[Tiling, Tiling]:
     if INTERPRETED:
         return Tiling(128, 128, 4, 1), Tiling(128, 128, 4, 1)
     if has_wgmma:
-        return Tiling(16, 128, 8, 3), Tiling(128, 32, 8, 3)
+        return Tiling(16, 128, 4, 3), Tiling(128, 64, 8, 3)
     return Tiling(16, 64, 4, 3), Tiling(64, 32, 8, 2)
 
 

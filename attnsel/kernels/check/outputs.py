@@ -33,8 +33,9 @@ from attnsel.kernels.numerics import INTERPRETED, bound
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import noise_per_norms
 
-UNSEEN_SAMPLES, WORST_ROW = tl.constexpr(scheme.UNSEEN_SAMPLES), tl.constexpr(scheme.WORST_ROW)
-MINORITY_BUDGETS = tl.constexpr(scheme.MINORITY_BUDGETS)
+WORST_ROW, SURE_SPREAD = tl.constexpr(scheme.WORST_ROW), tl.constexpr(scheme.SURE_SPREAD)
+WINDOW, WINDOW_BUDGETS = tl.constexpr(scheme.WINDOW), tl.constexpr(scheme.WINDOW_BUDGETS)
+ROW_BUDGETS = tl.constexpr(scheme.ROW_BUDGETS)
 _COMPARED = tl.constexpr(128 if INTERPRETED else 8)  # rows of one program
 _STEP = tl.constexpr(64)  # blocks at a time
 
@@ -108,12 +109,16 @@ def _compare(
 
 
 @triton.jit
-def _is_off(
+def _is_window_off(
     Errors: tl.tensor, Sizes: tl.tensor, draws: tl.tensor, max_error: tl.tensor
 ) -> tl.tensor:
-    there = (draws >= 0) & (draws < draws.shape[0])
-    limit = MINORITY_BUDGETS * max_error
-    return tl.load(Errors + draws, there, 0.0) > limit * limit * tl.load(Sizes + draws, there, 1.0)
+    """Of the window that starts at each draw."""
+    is_whole, sums = draws + WINDOW <= draws.shape[0], tl.zeros(draws.shape, tl.float32)
+    for step in tl.static_range(WINDOW):
+        size = tl.maximum(tl.load(Sizes + draws + step, is_whole, other=0.0), 1e-37)
+        relative = tl.load(Errors + draws + step, is_whole, other=0.0) / size
+        sums += tl.minimum(relative, ROW_BUDGETS * ROW_BUDGETS * max_error * max_error)
+    return tl.sqrt(sums / WINDOW) > WINDOW_BUDGETS * max_error
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -133,27 +138,29 @@ def _judge(
     Errors, Rows = Errors + batch_head * SAMPLES, Rows + batch_head * SAMPLES
     Facts, Totals = Facts + batch_head * SAMPLE_PLANES * SAMPLES, Totals + batch_head * TOTALS
     spread, total = tl.load(Facts + SPREAD * SAMPLES + draws), tl.load(Totals + SIZES)
-    error, squared = estimate(tl.load(Errors + draws) * spread, total)
+    terms = tl.load(Errors + draws) * spread
+    squared = estimate(terms, total)[1]
     noises = tl.load(Facts + REACH * SAMPLES + draws) * noise * tl.load(Totals + KEY_PEAK)
     worst = tl.minimum(noises, WORST_ROW) * tl.load(Facts + SIZE * SAMPLES + draws)
-    unseen = tl.sum(worst * tl.maximum(spread - 1, 0.0), 0) / tl.maximum(total, 1e-37)
-    is_within = squared + unseen * (UNSEEN_SAMPLES / SAMPLES) <= max_error * max_error
+    unseen = tl.max(tl.where(spread > SURE_SPREAD, worst * tl.maximum(spread, 1.0), 0.0), 0)
+    is_within = squared + unseen / tl.maximum(total, 1e-37) <= max_error * max_error
     is_redone = ~is_within & (max_error < float("inf"))
-    tl.store(Verdicts + 2 * batch_head, tl.where(is_redone, 0.0, error))
-    tl.store(Verdicts + 2 * batch_head + 1, is_redone.to(tl.float32))
 
-    is_run = tl.full([SAMPLES], 1, tl.int1)
-    for step in tl.static_range(-1, 2):
-        is_run &= _is_off(Errors, Facts + SIZE * SAMPLES, draws + step, max_error)
-    first = tl.where(is_run, tl.load(Rows + draws - 2, draws >= 2, other=0), length) // BLOCK
-    last = tl.load(Rows + draws + 2, draws < SAMPLES - 2, other=length) // BLOCK
-    first, last = first[None, :], tl.where(is_run, last, -1)[None, :]
+    is_off = _is_window_off(Errors, Facts + SIZE * SAMPLES, draws, max_error)
+    first = (tl.load(Rows + draws - 1, draws > 0, other=0) // BLOCK)[None, :]
+    last = tl.load(Rows + draws + WINDOW, draws + WINDOW < SAMPLES, other=length) // BLOCK
+    last = tl.where(is_off, last, -1)[None, :]
     blocks = tl.cdiv(length, BLOCK)
     for start in range(0, bound(blocks), _STEP):
         block = start + tl.arange(0, _STEP)
         is_near = (first <= block[:, None]) & (block[:, None] <= last)
         redo = tl.max(is_near.to(tl.int32), 1) | is_redone.to(tl.int32)
         tl.store(Redo + batch_head * blocks + block, redo.to(tl.int8), block < blocks)
+    tl.debug_barrier()
+    is_kept = tl.load(Redo + batch_head * blocks + tl.load(Rows + draws) // BLOCK) == 0
+    error = estimate(tl.where(is_kept, terms, 0.0), total)[0]
+    tl.store(Verdicts + 2 * batch_head, tl.where(is_redone, 0.0, error))
+    tl.store(Verdicts + 2 * batch_head + 1, is_redone.to(tl.float32))
 
 
 @triton.jit

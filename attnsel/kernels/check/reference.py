@@ -69,7 +69,7 @@ def estimate(terms: torch.Tensor, total: torch.Tensor) -> tuple[torch.Tensor, to
     """From each sample's share of a squared error: the relative error; its square with a margin."""
     shares = terms / terms.sum(-1, keepdim=True).clamp_min(1e-37) - 1 / terms.shape[-1]
     squared = terms.sum(-1) / total.clamp_min(1e-37) + 0 * total
-    return squared.sqrt(), squared * (1 + scheme.STANDARD_ERRORS * shares.norm(dim=-1))
+    return squared.sqrt(), squared * (1 + shares.norm(dim=-1))
 
 
 def _reaches_and_key_peaks(call: Call, rules: Rules) -> tuple[torch.Tensor, torch.Tensor]:
@@ -86,18 +86,24 @@ def _reaches_and_key_peaks(call: Call, rules: Rules) -> tuple[torch.Tensor, torc
     return _squared_norms(query * gains), _squared_norms(key / gains).amax(2)
 
 
-def _around_runs(is_off: torch.Tensor, rows: torch.Tensor, length: int) -> torch.Tensor:
-    """Bool [..., blocks]: from the sample before three that are off, to the one after them."""
+def _around_windows(
+    relative: torch.Tensor, rows: torch.Tensor, length: int, max_error: float
+) -> torch.Tensor:
+    """Bool [..., blocks]: from the sample before a window that is off, to the one after it."""
+    clipped = relative.clamp_max(scheme.ROW_BUDGETS * max_error).square()
+    is_off = (
+        clipped.unfold(-1, scheme.WINDOW, 1).mean(-1).sqrt() > scheme.WINDOW_BUDGETS * max_error
+    )
     edges = F.pad(F.pad(rows, (1, 0)), (0, 1), value=length)[..., None] // scheme.BLOCK
-    blocks = torch.arange(-(-length // scheme.BLOCK), device=rows.device)
-    is_near = (edges[..., :-4, :] <= blocks) & (blocks <= edges[..., 4:, :])
-    return (is_near & is_off.unfold(-1, 3, 1).all(-1, keepdim=True)).any(-2)
+    blocks, span = torch.arange(-(-length // scheme.BLOCK), device=rows.device), scheme.WINDOW + 1
+    is_near = (edges[..., :-span, :] <= blocks) & (blocks <= edges[..., span:, :])
+    return (is_near & is_off[..., None]).any(-2)
 
 
 def judge_output(
     call: Call, result: Result, rules: Rules, exact: Exact
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each head's estimated error; whether it is over budget; and its blocks to redo anyway."""
+    """Each head's error once its blocks are redone; whether all of it must be; those blocks."""
     sizes, (reaches, key_peaks) = _squared_norms(result.out), _reaches_and_key_peaks(call, rules)
     rows, spread = draw(sizes, reaches, rules.samples(sizes.shape[2]))
     right = exact(with_rows(call, rows, rules.causal))
@@ -106,14 +112,15 @@ def judge_output(
         gaps = torch.where(right.lse == -torch.inf, 0.0, result.lse.gather(2, rows) - right.lse)
         errors += gaps.square() * _squared_norms(right.out)
     total, sizes = sizes.sum(2), sizes.gather(2, rows)
-    error, squared = estimate(errors * spread, total)
+    squared = estimate(errors * spread, total)[1]
 
     noise = noise_per_norms(rules.scale, padded_head_dim(call.query.shape[3])) ** 2
     noises = (reaches.gather(2, rows) * noise * key_peaks[..., None]).clamp_max(scheme.WORST_ROW)
-    unseen = (noises * sizes * (spread - 1).clamp_min(0)).mean(2) / total.clamp_min(1e-37)
-    is_within = (squared + scheme.UNSEEN_SAMPLES * unseen).sqrt() <= rules.max_error
-    is_off = (errors / sizes).sqrt() > scheme.MINORITY_BUDGETS * rules.max_error
-    blocks = _around_runs(is_off, rows, call.query.shape[2])
+    worst = noises * sizes * spread.clamp_min(1) * (spread > scheme.SURE_SPREAD)
+    is_within = (squared + worst.amax(2) / total.clamp_min(1e-37)).sqrt() <= rules.max_error
+    relative = (errors / sizes.clamp_min(1e-37)).sqrt()
+    blocks = _around_windows(relative, rows, call.query.shape[2], rules.max_error)
+    error = estimate(errors * spread * ~blocks.gather(2, rows // scheme.BLOCK), total)[0]
     return error, ~is_within & (rules.max_error < torch.inf), blocks
 
 

@@ -24,13 +24,11 @@ BLOCK, PROBES = tl.constexpr(scheme.BLOCK), tl.constexpr(scheme.PROBES)
 EVEN, BY_SIZE = tl.constexpr(scheme.EVEN), tl.constexpr(scheme.BY_SIZE)
 BY_BOTH, BY_REACH = tl.constexpr(scheme.BY_BOTH), tl.constexpr(scheme.BY_REACH)
 GOLDEN_RATIO = tl.constexpr(scheme.GOLDEN_RATIO)
-STANDARD_ERRORS = tl.constexpr(scheme.STANDARD_ERRORS)
 # A sample's planes, and a head's totals. A block has the same totals of its own.
 SPREAD, SIZE, REACH, SAMPLE_PLANES = map(tl.constexpr, range(4))
 SIZES, BOTHS, REACHES, KEY_PEAK, TOTALS = map(tl.constexpr, range(5))
 _DRAWS = tl.constexpr(128 if INTERPRETED else 16)  # of one program
 _STEP = tl.constexpr(256)  # blocks at a time
-_PROGRAMS = 1 if INTERPRETED else 1056
 
 
 class Sample(NamedTuple):
@@ -42,32 +40,9 @@ class Sample(NamedTuple):
 
 @triton.jit
 def _probe(
+    Probes: tl.tensor,  # [B * H, 2, D]: K's mean, and the gains that balance the channels
     Q: tl.tuple,
     K: tl.tuple,
-    Keep: tl.tuple,
-    lengths: tl.tuple,
-    HEAD_DIM: tl.constexpr,
-    D: tl.constexpr,
-) -> tl.tuple:
-    """K's mean, and the gains that balance the channels, from a few rows."""
-    places, every = 2 * tl.arange(0, PROBES).to(tl.int64) + 1, tl.full([PROBES], 1, tl.int1)
-    query = load_rows(Q, places * lengths[0] // (2 * PROBES), every, HEAD_DIM, D).to(tl.float32)
-    keys = places * lengths[1] // (2 * PROBES)
-    kept = kept_keys(Keep, keys, every)
-    key = load_rows(K, keys, kept, HEAD_DIM, D).to(tl.float32)
-    mean = tl.sum(key, 0) / tl.maximum(tl.sum(kept.to(tl.float32), 0), 1.0)
-    key = tl.where(kept[:, None], key - mean[None, :], 0.0)
-    exponents = balance_exponents(tl.sum(query * query, 0), tl.sum(key * key, 0), HEAD_DIM)
-    return mean, power_of_two(exponents)
-
-
-@triton.jit
-def _weigh(
-    Weights: tl.tensor,  # [B * H, blocks, 2, BLOCK]: each row's size and reach
-    Blocks: tl.tensor,  # [B * H, TOTALS, blocks]
-    Result: tl.tuple,
-    Q: tl.tuple,
-    K: tl.tuple,  # None where the logits' noise is not wanted
     Keep: tl.tuple,
     sizes: tl.tuple,
     BALANCED: tl.constexpr,
@@ -76,35 +51,62 @@ def _weigh(
 ) -> None:
     heads, kv_heads, length, key_length = unpacked(sizes)
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    first, step, blocks = tl.program_id(1), tl.num_programs(1), tl.cdiv(length, BLOCK)
-    Results, Queries = head_of(Result, batch, head), head_of(Q, batch, head)
-    gains, peaks = tl.full([D], 1.0, tl.float32), tl.zeros([BLOCK // 2], tl.float32)
-    if K is not None:
+    places, every = 2 * tl.arange(0, PROBES).to(tl.int64) + 1, tl.full([PROBES], 1, tl.int1)
+    rows, keys = places * length // (2 * PROBES), places * key_length // (2 * PROBES)
+    query = load_rows(head_of(Q, batch, head), rows, every, HEAD_DIM, D).to(tl.float32)
+    kept = kept_keys(None if Keep is None else head_of(Keep, batch, head, 1), keys, every)
+    Keys = head_of(K, batch, head // (heads // kv_heads))
+    key = load_rows(Keys, keys, kept, HEAD_DIM, D).to(tl.float32)
+    mean = tl.sum(key, 0) / tl.maximum(tl.sum(kept.to(tl.float32), 0), 1.0)
+    key = tl.where(kept[:, None], key - mean[None, :], 0.0)
+    exponents = balance_exponents(tl.sum(query * query, 0), tl.sum(key * key, 0), HEAD_DIM)
+    Probes += tl.program_id(0).to(tl.int64) * 2 * D
+    tl.store(Probes + tl.arange(0, D), mean)
+    tl.store(Probes + D + tl.arange(0, D), power_of_two(exponents if BALANCED else 0 * exponents))
+
+
+@triton.jit
+def _weigh(
+    Weights: tl.tensor,  # [B * H, blocks, 2, BLOCK]: each row's size and reach
+    Blocks: tl.tensor,  # [B * H, TOTALS, blocks]
+    Result: tl.tuple,
+    Probes: tl.tensor,  # None, like K, where the logits' noise is not wanted
+    Q: tl.tuple,
+    K: tl.tuple,
+    Keep: tl.tuple,
+    sizes: tl.tuple,
+    HEAD_DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """A program takes one block of rows, and its share of the keys."""
+    heads, kv_heads, length, key_length = unpacked(sizes)
+    batch_head, block, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    rows, peaks = block * BLOCK + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
+    result = load_rows(head_of(Result, batch, head), rows, rows < length, HEAD_DIM, D)
+    query = load_rows(head_of(Q, batch, head), rows, rows < length, HEAD_DIM, D)
+    size = squared_norms(result)
+    if Probes is None:
+        reach = squared_norms(query)
+    else:
+        Probe = Probes + batch_head * 2 * D + tl.arange(0, D)[None, :]
+        mean, gains = tl.load(Probe), tl.load(Probe + D)
+        reach, inverse = squared_norms(query * gains), 1.0 / gains
         Keys = head_of(K, batch, head // (heads // kv_heads))
         Kept = None if Keep is None else head_of(Keep, batch, head, 1)
-        mean, balancing = _probe(Queries, Keys, Kept, (length, key_length), HEAD_DIM, D)
-        gains = balancing if BALANCED else gains
-        inverse = (1.0 / gains)[None, :]
-        for start in range(
-            bound(first * (BLOCK // 2)), bound(key_length), bound(step * BLOCK // 2)
-        ):
-            keys = start + tl.arange(0, BLOCK // 2)
+        for start in range(bound(block * BLOCK), bound(key_length), bound(blocks * BLOCK)):
+            keys = start + tl.arange(0, BLOCK)
             kept = kept_keys(Kept, keys, keys < key_length)
-            key = (load_rows(Keys, keys, kept, HEAD_DIM, D) - mean[None, :]) * inverse
+            key = (load_rows(Keys, keys, kept, HEAD_DIM, D) - mean) * inverse
             peaks = tl.maximum(peaks, tl.where(kept, squared_norms(key), 0.0))
-    peak = tl.max(peaks, 0)
-    Weights += tl.program_id(0).to(tl.int64) * blocks * 2 * BLOCK + tl.arange(0, BLOCK)
-    Blocks += tl.program_id(0).to(tl.int64) * TOTALS * blocks
-    for block in range(bound(first), bound(blocks), bound(step)):
-        rows = block * BLOCK + tl.arange(0, BLOCK)
-        size = squared_norms(load_rows(Results, rows, rows < length, HEAD_DIM, D))
-        reach = squared_norms(load_rows(Queries, rows, rows < length, HEAD_DIM, D) * gains[None, :])
-        tl.store(Weights + block * 2 * BLOCK, size)
-        tl.store(Weights + block * 2 * BLOCK + BLOCK, reach)
-        tl.store(Blocks + SIZES * blocks + block, tl.sum(size, 0))
-        tl.store(Blocks + BOTHS * blocks + block, tl.sum(size * reach, 0))
-        tl.store(Blocks + REACHES * blocks + block, tl.sum(reach, 0))
-        tl.store(Blocks + KEY_PEAK * blocks + block, peak)
+    Rows = Weights + (batch_head * blocks + block) * 2 * BLOCK + tl.arange(0, BLOCK)
+    tl.store(Rows, size)
+    tl.store(Rows + BLOCK, reach)
+    Blocks += batch_head * TOTALS * blocks + block
+    tl.store(Blocks + SIZES * blocks, tl.sum(size, 0))
+    tl.store(Blocks + BOTHS * blocks, tl.sum(size * reach, 0))
+    tl.store(Blocks + REACHES * blocks, tl.sum(reach, 0))
+    tl.store(Blocks + KEY_PEAK * blocks, tl.max(peaks, 0))
 
 
 @triton.jit
@@ -199,14 +201,14 @@ def draw(
     samples = problem.rules.samples(length)
     weights = program.empty(torch.float32, batch_heads, blocks, 2, scheme.BLOCK)
     sums = program.empty(torch.float32, batch_heads, TOTALS.value, blocks)
-    inputs = [arguments[name] for name in ("Q", "K", "Keep", "sizes")]
-    if other is not None:
-        inputs = [view(other), None, None, (16 * heads, 16 * heads, 16 * length, 0)]
-    program.launch(
-        _weigh, (batch_heads, max(1, min(blocks, _PROGRAMS // batch_heads))),
-        weights, sums, view(result), *inputs,
-        BALANCED=problem.rules.balanced and other is None, **problem.dims, num_warps=8,
-    )  # fmt: skip
+    if other is None:
+        probes = program.empty(torch.float32, batch_heads, 2, problem.dims["D"])
+        inputs = [probes, *(arguments[name] for name in ("Q", "K", "Keep", "sizes"))]
+        program.launch(_probe, (batch_heads,), *inputs, problem.rules.balanced, **problem.dims)
+    else:
+        inputs = [None, view(other), None, None, (16 * heads, 16 * heads, 16 * length, 0)]
+    grid = (batch_heads, blocks)
+    program.launch(_weigh, grid, weights, sums, view(result), *inputs, **problem.dims, num_warps=8)
     sample = Sample(
         program.empty(torch.int32, batch_heads, samples),
         program.empty(torch.float32, batch_heads, SAMPLE_PLANES.value, samples),
@@ -224,6 +226,6 @@ def estimate(terms: tl.tensor, total: tl.tensor) -> tl.tuple:
     """
     squared, count = tl.sum(terms, 0), terms.shape[0]
     shares = terms / tl.maximum(squared, 1e-37) - 1.0 / count
-    margin = 1 + STANDARD_ERRORS * tl.sqrt(tl.sum(shares * shares, 0))
+    margin = 1 + tl.sqrt(tl.sum(shares * shares, 0))
     squared = squared / tl.maximum(total, 1e-37) + 0.0 * total
     return tl.sqrt(squared), squared * margin

@@ -13,14 +13,14 @@ EVEN, BY_SIZE, BY_BOTH, BY_REACH = 0.5, 0.2, 0.2, 0.1
 GOLDEN_RATIO = 0.618034  # shifts each draw, so that no video's grid lines up with them
 PROBES = 32  # queries and keys, which give K's mean and the channels' balance
 
-# A head is redone unless the estimate is within the budget after these two additions.
-STANDARD_ERRORS = 1.0
-UNSEEN_SAMPLES = 2.5
-"""So many more samples are taken to be as wrong as the noise in their logits allows."""
+# A head is redone unless it is within the budget after two additions to its estimate. One is a
+# standard error. The other is one unseen row, as wrong as the noise in its logits allows.
 WORST_ROW = 2.0  # the squared relative error of a row that attends to the wrong key
+SURE_SPREAD = 0.35  # a row that is drawn about three times has no like that could be missed
 
-# Where three samples in a row are each this many budgets off, the rows around them are redone.
-MINORITY_BUDGETS = 1.5
+# Where so many samples in a row are so many budgets off, the rows around them are redone.
+WINDOW, WINDOW_BUDGETS = 12, 1.2
+ROW_BUDGETS = 3.0  # the most that one sample counts for, so that a lone near tie redoes nothing
 BLOCK = 128  # rows that are weighed, or redone, together
 GRADIENT_BUDGETS = 2.0
 

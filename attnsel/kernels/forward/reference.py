@@ -33,10 +33,10 @@ def balancing_gains(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     rows = places * query.shape[-2] // scheme.SAMPLED_QUERIES
     sample = key[..., :: scheme.key_sample_stride(key.shape[-2]), :].float()
     squares = [sample.var(-2, correction=0), query[..., rows, :].float().square().mean(-2)]
-    of_key, of_query = ((x + x.amax(-1, keepdim=True) * 2**-24 + 1e-36).log2() for x in squares)
-    ideal, limit = (of_key - of_query) / 4, scheme.MAX_BALANCE_EXPONENT
-    exponents = (ideal - ideal.mean(-1, keepdim=True)).round().nan_to_num(0).clamp(-limit, limit)
-    return 2 ** exponents[..., None, :].float()
+    sizes = [(x + x.amax(-1, keepdim=True) * 2**-24 + 1e-36).log2() / 2 for x in squares]
+    of_key, of_query = ((x - x.mean(-1, keepdim=True)).nan_to_num(0, 0, 0) for x in sizes)
+    most, least = (x.clamp(0, scheme.MAX_BALANCE_EXPONENT) for x in (of_key, of_query))
+    return 2 ** ((of_key - of_query) / 2).clamp(-least, most).round()[..., None, :]
 
 
 def _row_steps(x: torch.Tensor, norm_limit: float, formats: Scheme) -> torch.Tensor:

@@ -78,6 +78,16 @@ def _import_packages(backend: Backend, spec: CallSpec) -> Rejection | None:
     return None
 
 
+def _too_coarse(backend: Backend, spec: CallSpec) -> Rejection | None:
+    """Nearly every head would be redone, which its timing does not show."""
+    platform, budget = probe([backend], spec.device), budget_of(backend, spec)
+    error = backend.usual_error(platform)
+    if budget is None or error <= budget or rejections_of(backend, platform, spec):
+        return None
+    reason = f"its usual error of {error} is above max_error={budget:g}."
+    return Rejection(backend.name, "error", reason, "Raise max_error.")
+
+
 def _competing(spec: CallSpec, name: str) -> tuple[list[Candidate], list[Rejection]]:
     """Those that fit the call, and why the other installed backends do not."""
     found: list[Candidate] = []
@@ -86,13 +96,8 @@ def _competing(spec: CallSpec, name: str) -> tuple[list[Candidate], list[Rejecti
     for backend in sorted(competitors(spec, name), key=lambda b: len(b.slower_than(machine))):
         if any(each.backend in backend.slower_than(machine) for each in found):
             continue
-        if backend.usual_error > (budget := budget_of(backend, spec) or 1.0):
-            reason = f"its usual error of {backend.usual_error} is above max_error={budget:g}."
-            if not rejections_of(backend, probe([backend], spec.device), spec):
-                skipped.append(Rejection(backend.name, "error", reason, "Raise max_error."))
-            continue
-        crash = _import_packages(backend, spec)
-        candidates, rejections = ([], [crash]) if crash else candidates_of(backend, spec)
+        refusal = _import_packages(backend, spec) or _too_coarse(backend, spec)
+        candidates, rejections = ([], [refusal]) if refusal else candidates_of(backend, spec)
         subjects = {each.subject for each in rejections}
         is_absent = "package" in subjects and not probe([backend], spec.device).packages
         if not is_absent and "device" not in subjects:
