@@ -1,4 +1,7 @@
-"""Compile every INT8 kernel for one GPU without a GPU, and print what each needs as JSON."""
+"""Compile kernels for one GPU without a GPU, and print what each needs as JSON.
+
+The arguments are its name, its capability, and parts such as int8:128 or sparse:256.
+"""
 
 import functools
 import json
@@ -57,34 +60,34 @@ def idle_barriers(kernel):
     return [name for name in made if name not in given]
 
 
-def note(variant, values, compiled):
-    assert all(kernel.asm["cubin"] for kernel in compiled)
+def note(part, variant, compiled):
+    assert compiled and all(kernel.asm["cubin"] for kernel in compiled)
     shared = max(kernel.metadata.shared for kernel in compiled)
     idle = [name for kernel in compiled for name in idle_barriers(kernel)]
-    results.append({"variant": variant, "values": values, "shared": shared, "idle": idle})
+    results.append({"part": part, "variant": variant, "shared": shared, "idle": idle})
 
 
 gpu = variants.GpuInfo(sys.argv[1], divmod(int(sys.argv[2]), 10), 128)
 results = []
-# Each head dim also takes one of the forms that are compiled separately.
-for dim, dtype, causal, masked in [
-    (40, torch.float16, True, False),
-    (128, torch.bfloat16, False, True),
-    (256, torch.bfloat16, False, False),
-]:
-    for values in ["float16", "int8", "e4m3"][: 2 + (gpu.capability >= (8, 9))]:
-        choices = variants.variants(gpu, dim, values)
-        for variant in choices[: 2 if dim == 128 else 1]:  # the fallback at one size is enough
-            compiled = compile_for(gpu, variant, dim, dtype, causal, masked, lse=causal)
-            note(variant.name, values, compiled)
-    if dim == 128 or (dim < 128 and gpu.capability == (8, 9)):
+# Each head dim also takes one of the forms that are compiled separately: dtype, causal and masked.
+FORMS = {
+    40: (torch.float16, True, False),
+    128: (torch.bfloat16, False, True),
+    256: (torch.bfloat16, False, False),
+}
+for part in sys.argv[3:]:
+    kind, dim = part.split(":")[0], int(part.split(":")[1])
+    if kind == "check":
+        note(part, "", compile_check(gpu, dim, *FORMS[dim]))
+    elif kind == "backward":
         variant = variants.variants(gpu, dim, "float16")[0]
-        compiled = compile_for(gpu, variant, dim, dtype, causal, masked, backward=True)
-        note(compiled[-1].name, "float16", compiled)
-    note("check", "float16", compile_check(gpu, dim, dtype, causal, masked))
-for dim in (128, 256)[: 1 + (gpu.capability == (8, 6))]:
-    tensor = torch.empty(1, 2, 1600, dim, dtype=torch.bfloat16, device="meta")
-    options = dict(variant=call.choices(gpu, dim, False)[0], scale=1.0, options=Sparse())
-    launcher = functools.partial(call.attend, **options)
-    note("on tile lists", "int8", compiled_by(gpu, launcher, tensor, tensor, tensor, None))
+        note(part, "", compile_for(gpu, variant, dim, *FORMS[dim], backward=True))
+    elif kind == "sparse":
+        tensor = torch.empty(1, 2, 1600, dim, dtype=torch.bfloat16, device="meta")
+        options = dict(variant=call.choices(gpu, dim, False)[0], scale=1.0, options=Sparse())
+        launcher = functools.partial(call.attend, **options)
+        note(part, "", compiled_by(gpu, launcher, tensor, tensor, tensor, None))
+    else:  # the fallback at one size is enough
+        for variant in variants.variants(gpu, dim, kind)[: 2 if dim == 128 else 1]:
+            note(part, variant.name, compile_for(gpu, variant, dim, *FORMS[dim], lse=dim == 40))
 print(json.dumps(results))

@@ -15,6 +15,13 @@ from attnsel.core.advice import causes
 from attnsel.diagnose import machine, verdict
 
 
+@pytest.fixture(autouse=True)
+def _without_the_interpreter(monkeypatch, request):
+    """Trying the INT8 kernels on it takes seconds, which one test spends."""
+    if "names_every_backend" not in request.node.name:
+        monkeypatch.setenv("TRITON_INTERPRET", "0")
+
+
 def test_doctor_fits_80_columns_and_names_every_backend(capsys, monkeypatch):
     import attnsel
 
