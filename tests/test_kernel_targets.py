@@ -24,7 +24,7 @@ TARGETS = {
         86, 99, FLOAT16_SUMS, [*parts("float16 int8 check"), *AT_128[:2], "sparse:256"]
     ),
     "GeForce RTX 5090": (120, 99, FLOAT16_SUMS, parts("float16 int8 e4m3") + AT_128),
-    "GeForce RTX 4090": (89, 99, FLOAT16_SUMS, [*parts("float16", [128]), *parts("e4m3"), "backward:40"]),
+    "GeForce RTX 4090": (89, 99, FLOAT16_SUMS, ["float16:128", *parts("e4m3"), "backward:40"]),
     "A100": (80, 163, "portable kernel", parts("float16")),
 }  # fmt: skip
 
