@@ -17,7 +17,7 @@ from attnsel.core.errors import AttnselError, UsageError
 from attnsel.diagnose import bench_text, doctor, doctor_text, wheels
 from attnsel.integrations.comfyui import install
 from attnsel.routing.launch.program import Program
-from attnsel.routing.launch.session import Session
+from attnsel.routing.launch.session import Flags, Session
 from attnsel.routing.launch.torch_import import not_loading
 
 
@@ -61,6 +61,12 @@ def _parser() -> argparse.ArgumentParser:
         "--max-error", default="", help="the error allowed in each head of a lossy call (0.05)"
     )
     run.add_argument(
+        "--keep-outputs",
+        default="",
+        metavar="WHERE",
+        help="spare attention's recompute under gradient checkpoints: auto, host, device or off",
+    )
+    run.add_argument(
         "--provide",
         action="append",
         default=[],
@@ -87,8 +93,8 @@ def _launch(options: argparse.Namespace) -> int:
             raise UsageError("Name a script, as in `attnsel run --backend auto train.py`.")
         program = Program(words[0], options.is_module, words[1:])
         program.find()
-        settings = (options.backend, options.max_error, options.provide)
-        Session(*settings, lambda *x: attnsel.provide(*x)).open()
+        flags = Flags(options.max_error, options.keep_outputs)
+        Session(options.backend, flags, options.provide, lambda *x: attnsel.provide(*x)).open()
     except AttnselError as error:
         print(f"attnsel: {error}", file=sys.stderr)
         return 2

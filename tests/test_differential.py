@@ -204,7 +204,7 @@ def compare(backend, case):
     routed = copy.deepcopy(plain)
     for layer in plain.layers:
         layer.is_reference = True
-    attnsel.set_backend(routed, backend)
+    attnsel.set_backend(routed, backend, keep_outputs=not case.causal and "host")
     with sdpa_kernel(SDPBackend.MATH) if case.math_only else contextlib.nullcontext():
         try:
             expected = outcome(plain, case)

@@ -94,6 +94,26 @@ def test_gradient_checkpointing(name, reentrant):
     assert error(gradients(), expected) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["unet", "wan", "llama"])
+def test_a_librarys_own_checkpoints_reuse_kept_outputs(name):
+    def gradients(where):
+        attnsel.set_backend(model, "sdpa", keep_outputs=where)
+        model.zero_grad()
+        run(model, inputs).square().sum().backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    if name == "llama":
+        sizes = dict(hidden_size=32, intermediate_size=8, num_attention_heads=2, vocab_size=9)
+        config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, use_cache=False)
+        model, inputs = transformers.LlamaModel(config), {"input_ids": torch.arange(9)[None]}
+        model.gradient_checkpointing_enable()
+    else:
+        model, inputs = MODELS[name]()
+        model.enable_gradient_checkpointing()
+    assert torch.equal(gradients(False), gradients("host"))
+    assert attnsel.report(model).reused and "Recomputed" not in str(attnsel.report(model))
+
+
 @torch.no_grad()
 def test_compiled_repeated_blocks():
     model, inputs = MODELS["flux"]()

@@ -69,7 +69,8 @@ def trained(build, backend, compiler=None, checkpoints=False, swap=False):
     network.to(DEVICE)
     model.requires_grad_(False).to(DEVICE)
     if backend:
-        attnsel.set_backend(model, backend, autocast=torch.bfloat16, training=True)
+        declared = {"autocast": torch.bfloat16, "training": True}
+        attnsel.set_backend(model, backend, **declared, keep_outputs="host")
     if checkpoints:
         model.enable_gradient_checkpointing()
     if swap:
@@ -114,4 +115,5 @@ def test_a_lora_step(build, options, backend, monkeypatch):
     actual, report = trained(build, backend, **options)
     assert error(actual, trained(build, None)[0]) < 0.03
     assert all(sum(calls.values()) >= 2 for calls in report.layers.values()) and report.layers
+    assert bool(report.reused) == ("checkpoints" in options)
     assert "not routed" not in str(report)

@@ -56,6 +56,28 @@ def data_parallel(kind, order):
         attnsel.reset_backend(model) if factor == 2 else attnsel.set_backend(model, "x3")
 
 
+def kept_outputs_in(kind):
+    def gradients(where):
+        model = Net()
+        model.reentrant = False
+        attnsel.set_backend(model, "sdpa", keep_outputs=where)
+        return unsharded(step(wrapped(model, kind))), sum(attnsel.report(model).reused.values())
+
+    (plain, _), (keeping, reused) = gradients(False), gradients("host")
+    assert all(map(torch.equal, plain, keeping)) and reused == 2
+
+
+def a_ring_runs_each_blocks_backward_once():
+    layer, local = Sharded(ring_degree=2), torch.randn(3, 1, 8, 1, 16).bfloat16().requires_grad_()
+    attnsel.set_backend(layer, "flash")
+    output = layer(*local, None)
+    with torch.profiler.profile() as profile:
+        output.sum().backward()
+    kernels = [x.name.endswith("backward") for x in profile.events() if "::_scaled_dot" in x.name]
+    assert kernels == [True, True]
+    attnsel.reset_backend(layer)
+
+
 def int8_train_in(kind):
     def gradients(model, rank):
         x = torch.randn(1, 70, 8, generator=torch.Generator().manual_seed(rank))
@@ -278,6 +300,8 @@ CASES = {
         (context_parallel, "ulysses", "flash", True),
         (context_parallel, "ring", "flash", True),
         *((int8_train_in, kind) for kind in WRAPPERS[:2]),
+        *((kept_outputs_in, kind) for kind in WRAPPERS),
+        (a_ring_runs_each_blocks_backward_once,),
         (ranks_that_measure_differently,),
         (a_lossy_ring_mends_its_blocks,),
     ],

@@ -23,6 +23,8 @@ class Caller:
     """If not, a recompute may come whose forward ran before the backend was set."""
     chooses_in_place = True
     """Its backend is named at the call, or inside a checkpoint, whose recompute names it again."""
+    is_recomputed_when_compiled = False
+    """It lies in a checkpoint inside a compiled graph."""
     respelling: Respelling = PYTHON
     """For where the user chose the backend."""
     progress: Callable[[], float | None] | None = None

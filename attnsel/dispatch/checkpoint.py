@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,9 @@ import torch
 from attnsel.compat import checkpoint, names, selftest
 from attnsel.core.call import Call, Options
 from attnsel.core.errors import Rejection, unsupported
+from attnsel.core.keeping import KeepOutputs
 from attnsel.dispatch.caller import Caller
+from attnsel.dispatch.keeping.keeper import Entry, Keeper
 from attnsel.planning.plan import Plan
 from attnsel.planning.policy import Policy
 
@@ -34,10 +36,12 @@ class _Log:
         """Each call's form, any backend that was named in place, and how it ran."""
         self.callers: set[Caller] = set()
         """Kept alive for a compiled recompute, which finds its caller by id, even after a reset."""
+        self.outputs: dict[int, Sequence[Entry]] = {}
+        """What was kept of each call, by its position."""
         self._backward, self._next = -1, 0
 
-    def take(self, form: Hashable, named: Policy | None) -> Forward | None:
-        """The next call like this. A recompute may skip some, and compiled code reorders them."""
+    def take(self, form: Hashable, named: Policy | None) -> int | None:
+        """Where the next such call is. A recompute may skip some, and compiled code reorders."""
         if self._backward != checkpoint.current_backward():
             self._backward, self._next = checkpoint.current_backward(), 0
         order = [*range(self._next, len(self.calls)), *range(self._next)]
@@ -46,7 +50,7 @@ class _Log:
             return None
         index: int = next((each for each in alike if self.calls[each][1] is named), alike[0])
         self._next = index + 1
-        return self.calls[index][2]
+        return index
 
 
 _logs: weakref.WeakKeyDictionary[object, _Log] = weakref.WeakKeyDictionary()
@@ -81,6 +85,7 @@ class Checkpoints:
         form: Hashable,
     ) -> None:
         self._found, self._caller, self._form = found, caller, form
+        self._outputs: Sequence[Entry] = ()
         self._named = policy if caller.chooses_in_place else None
         self.forwards = [each for each in found if each.identity and not each.recomputing]
         self.recomputing = found[-1].recomputing
@@ -100,7 +105,25 @@ class Checkpoints:
         if not checkpoint.keeps_graph():
             self._caller.awaited.discard(identity)
         log = _logs.get(identity)
-        return None if log is None else log.take(self._form, self._named)
+        index = None if log is None else log.take(self._form, self._named)
+        if log is None or index is None:
+            return None
+        self._caller.is_recomputed_when_compiled |= self._found[-1].kind == "compiled"
+        self._outputs = (log.outputs.get if checkpoint.keeps_graph() else log.outputs.pop)(
+            index, ()
+        )
+        return log.calls[index][2]
+
+    def _keeping(self) -> list[checkpoint.Checkpoint]:
+        """Those that will recompute. Only some compiled graphs do, as their earlier steps show."""
+        training = [each for each in self.forwards if each.training]
+        is_compiled_too = self._caller.is_recomputed_when_compiled
+        return [each for each in training if each.kind != "compiled" or is_compiled_too]
+
+    def keeper(self, where: KeepOutputs) -> Keeper | None:
+        if self.recomputing:
+            return Keeper(where, self._outputs)
+        return Keeper(where, None) if self._keeping() else None
 
     def require_routable(self, policy: Policy, grad_enabled: bool) -> None:
         kinds = {each.kind for each in self._found if each.inside_layer and each.training}
@@ -113,10 +136,12 @@ class Checkpoints:
             rejection = Rejection(", ".join(policy.names), "training", reason, fix)
             raise unsupported([rejection], self._caller.name)
 
-    def note(self, forward: Forward) -> None:
+    def note(self, forward: Forward, keeper: Keeper | None) -> None:
         """For the recomputes to come."""
         for each in self.forwards:
             log = _logs.get(each.identity) or _logs.setdefault(each.identity, _Log())
+            if keeper is not None and each in self._keeping():
+                log.outputs[len(log.calls)] = keeper.entries
             log.calls.append((self._form, self._named, forward))
             log.callers.add(self._caller)
             if each.kind != "compiled" and each.training:

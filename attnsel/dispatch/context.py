@@ -11,6 +11,7 @@ from attnsel.core.call import Call, Options, Result
 from attnsel.core.spec import FAKE, HIGHER_ORDER, TRANSFORM
 from attnsel.dispatch.caller import NO_LAYER, Caller
 from attnsel.dispatch.checkpoint import Checkpoints, Forward, enclosing_checkpoints, form_of
+from attnsel.dispatch.keeping.keeper import Keeper
 from attnsel.dispatch.progress import progress_now
 from attnsel.planning.describe import Conditions
 from attnsel.planning.plan import Plan
@@ -20,6 +21,7 @@ from attnsel.planning.policy import Policy
 class Context(Conditions):
     caller: Caller = NO_LAYER
     checkpoints: Checkpoints | None = None
+    keeper: Keeper | None = None
     recomputing = False
     replay: tuple[Plan, ...] = ()
     """In a recompute, the plans of the forward."""
@@ -61,6 +63,8 @@ def _find_checkpoints(context: Context, call: Call, options: Options, grad_enabl
             context.policy = None
     if context.policy is not None:
         checkpoints.require_routable(context.policy, grad_enabled)
+        if context.policy.keep_outputs and not (context.opaque or options.ring):
+            context.keeper = checkpoints.keeper(context.policy.keep_outputs)
 
 
 def _may_be_training(context: Context, grad_enabled: bool) -> bool:

@@ -52,6 +52,8 @@ class Record:
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         """Of its checked calls, by backend."""
         self.lacks_progress = False
+        self.recomputes: Counter[str] = Counter()
+        """Under `keep_outputs`, by the reason why a kernel ran. With no reason, none did."""
         self.failures: BoundedCache[Hashable, tuple[Rejection, ...]] = BoundedCache(256)
         """The kernels that could not launch, by the call's key. Other layers may still try them."""
         self._warned = set() if warned is None else warned
@@ -163,6 +165,11 @@ class Report:
         redone = {n: sum(each.redone for each in t.values()) for n, t in totals.items()}
         self.redone: dict[str, int] = {name: count for name, count in redone.items() if count}
         """For each layer, the heads that were computed exactly because of the budget."""
+        self.reused: dict[str, int] = {
+            n: r.recomputes[""] for n, r in layers.items() if r.recomputes[""]
+        }
+        """For each layer, the recomputes that ran no kernel, since their output was kept."""
+        self._recomputes = sum((Counter(r.recomputes) for r in layers.values()), Counter[str]())
         dense: Counter[str] = Counter()
         for choice, count in (each for r in layers.values() for each in list(r.calls.items())):
             dense[choice.why_dense] += count
@@ -178,6 +185,9 @@ class Report:
         skipped = (f"Skipped {each.backend}: {each.reason}" for each in self.skipped)
         lines = [self._table, *self._sparsity, *measured, *skipped]
         lines += [f"Heads redone exactly: {name} ({count})" for name, count in self.redone.items()]
+        for why, count in self._recomputes.items():
+            what = f"Recomputed, since {why}" if why else "Recomputes that reused their output"
+            lines.append(f"{what}: {count}")
         lines += [f"Retried in fp32: {name} ({count})" for name, count in self.retries.items()]
         if self._failed_retries:
             lines.append(f"Still not finite after the retry: {self._failed_retries}")

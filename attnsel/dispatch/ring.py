@@ -38,11 +38,11 @@ class _Ring(NamedTuple):
     mask: torch.Tensor | None
     """Over the keys of all ranks."""
 
-    def attend(self, owner: int, *tensors: torch.Tensor) -> Tensors:
+    def attend(self, owner: int, *tensors: torch.Tensor, kept: Result | None = None) -> Tensors:
         """To the keys of one rank: the output, and the log-sum-exp as [B, H, Sq, 1]."""
         query, key, value = tensors
         mask = None if self.mask is None else self.mask.split(self.lengths, 3)[owner]
-        result = self.run(Call(query, key, value, mask))
+        result = self.run(Call(query, key, value, mask, kept=kept))
         assert result.lse is not None
         return result.out, result.lse[..., None]
 
@@ -104,11 +104,16 @@ class _RingAttention(torch.autograd.Function):
             nonlocal wait
             leaves = [x.detach().requires_grad_() for x in (query, *block)]
             with state.recomputing(query.device.type, ctx.autocast):
-                block_out, block_lse = ring.attend(owner, *leaves)
-            # out is the sum of share * block_out over the blocks, and the shares sum to 1.
+                block_out, block_lse = ring.attend(owner, *leaves, kept=Result(out, lse[..., 0]))
+            # out is the sum of share * block_out over the blocks, and the shares sum to 1. A kernel
+            # with a backward of its own takes the merged result for the block's, and so has a share
+            # of 1 and needs nothing of the log-sum-exp.
             weighted = _share(block_lse, lse) * gradient
             of_lse = (weighted * (block_out.to(lse.dtype) - out)).sum(3, keepdim=True)
-            found = torch.autograd.grad((block_out, block_lse), leaves, (weighted, of_lse))
+            used = 1 + bool(of_lse.any())
+            found = torch.autograd.grad(
+                (block_out, block_lse)[:used], leaves, (weighted, of_lse)[:used]
+            )
             query_gradient.add_(found[0])
             sums = [x.to(lse.dtype) for x in found[1:]]
             if wait is not None:

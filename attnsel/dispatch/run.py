@@ -23,11 +23,15 @@ def attend(context: Context, call: Call, options: Options) -> Result:
     """Run one of the user's calls. `context_of` has found its checkpoints."""
     if context.caller.observer is not None:
         parts.show(context, call, options)
-    result = run(context, call, options)
+    try:
+        result = run(context, call, options)
+    finally:
+        if context.keeper is not None:
+            context.keeper.count(context.caller.record)
     if context.policy is not None:
         context.caller.record.count(context.plans)
         if context.checkpoints is not None:
-            context.checkpoints.note(context.as_forward())
+            context.checkpoints.note(context.as_forward(), context.keeper)
         if context.policy.sparse is not None and context.caller.module() is None:
             _announce_if_dense(context)
     return result
@@ -59,7 +63,7 @@ def run(context: Context, call: Call, options: Options) -> Result:
         return plan(run, context, call)
     undo = _savepoint(context, call, options) if context.checkpoints is not None else None
     try:
-        result = plan.run(call)
+        result = plan.run(call) if context.keeper is None else context.keeper.run(plan, call)
     except Exception as failure:
         if undo is not None:
             undo()

@@ -14,6 +14,7 @@ from torch import nn
 from attnsel.compat import checkpoint, intercept
 from attnsel.core.call import Call, Options
 from attnsel.core.errors import UsageError, unsupported
+from attnsel.core.keeping import KeepOutputs
 from attnsel.core.sparse import options_in
 from attnsel.core.spec import CallSpec
 from attnsel.core.text import family
@@ -143,9 +144,10 @@ def _install(
     rules: Rules,
     on_nonfinite: OnNonFinite,
     max_error: float | None,
+    keep_outputs: KeepOutputs,
 ) -> Policy:
     declared_spec(None, autocast, mask, training)
-    policy = requested_policy(backend, mask, on_nonfinite, bool(training), max_error)
+    policy = requested_policy(backend, mask, on_nonfinite, bool(training), max_error, keep_outputs)
     ruled = _layers(model, policy, requested_rules(rules))
     policies = {
         layer: policy if rule is None else with_names(policy, rule.names, rule.sparse)
@@ -187,6 +189,7 @@ def set_backend(
     rules: Rules = None,
     on_nonfinite: OnNonFinite = None,
     max_error: float | None = None,
+    keep_outputs: KeepOutputs = False,
 ) -> None:
     """Run the attention of a module, or of a diffusers pipeline, on `backend`.
 
@@ -201,8 +204,11 @@ def set_backend(
     `rules` maps a glob over layer names to another backend; the first match wins.
     `on_nonfinite` is "retry" to run a call that gave NaN or infinity again in float32, or "raise".
     `max_error` is the relative error allowed in each head of a lossy call; the rest is exact.
+    `keep_outputs` is where a checkpointed call's output waits, so that its recompute needs no
+    kernel: "device", "host", or "auto" for the host where that is measured to pay.
     """
-    policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite, max_error)
+    options = (on_nonfinite, max_error, keep_outputs)
+    policy = _install(model, backend, mask, autocast, training, rules, *options)
     bypass.watch_next_pass(_meant_for(model, policy), again=True)
 
 
@@ -224,12 +230,14 @@ def use_backend(
     rules: Rules = None,
     on_nonfinite: OnNonFinite = None,
     max_error: float | None = None,
+    keep_outputs: KeepOutputs = False,
 ) -> Iterator[None]:
     """`set_backend` for one block, after which the earlier backend and its report return."""
     modules = targets.all_modules(targets.components(model))
     routes = {module: route for module in modules if (route := subclass.route_of(module))}
     before = {m: r.setting for m, r in routes.items() if r.policy is not None}
-    policy = _install(model, backend, mask, autocast, training, rules, on_nonfinite, max_error)
+    options = (on_nonfinite, max_error, keep_outputs)
+    policy = _install(model, backend, mask, autocast, training, rules, *options)
     bypass.watch_next_pass(_meant_for(model, policy), again=False)
     try:
         yield

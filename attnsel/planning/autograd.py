@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from attnsel.compat import saved_tensors
 from attnsel.core.call import Call, Passes, Result, Run
+
+
+class _Thread(threading.local):
+    forward: Callable[[Run, Call], Result] | None = None
+    """While a plan runs in a checkpoint, it stands in for each pair's forward."""
+
+
+this_thread = _Thread()
 
 
 class _Attention(torch.autograd.Function):
@@ -38,6 +49,8 @@ _apply: Any = super(torch.autograd.Function, _Attention).apply
 
 
 def with_backward(passes: Passes, call: Call) -> Result:
+    if this_thread.forward is not None:
+        passes = passes._replace(forward=functools.partial(this_thread.forward, passes.forward))
     if not call.needs_gradient:
         return passes.forward(call)
     return Result(*_apply(passes, call, call.query, call.key, call.value))

@@ -9,12 +9,13 @@ import os
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from attnsel.adapters import int8, kitchen, registry, sdpa_flash
-from attnsel.core import budget
+from attnsel.core import budget, keeping
 from attnsel.core.backend import Backend, usual_budget
 from attnsel.core.errors import UsageError
+from attnsel.core.keeping import KeepOutputs
 from attnsel.core.names import AUTOMATIC, VARIABLE, is_blank
 from attnsel.core.platform import Platform
 from attnsel.core.sparse import Sparse, options_in
@@ -54,6 +55,10 @@ class Policy:
     """Without its progress function, which may hold a whole pipeline. The layer keeps that."""
     max_error: float | None
     """None leaves each backend its own."""
+    keep_outputs: KeepOutputs
+
+    def changed(self, **fields: Any) -> Policy:
+        return policy_of(**{name: getattr(self, name) for name in self.__slots__} | fields)
 
     @property
     def automatic(self) -> bool:
@@ -93,9 +98,10 @@ def policy_of(
     measure: bool = True,
     sparse: Sparse | None = None,
     max_error: float | None = None,
+    keep_outputs: KeepOutputs = False,
 ) -> Policy:
     sparse = sparse and replace(sparse, progress=None)
-    return _interned(names, mask, on_nonfinite, training, measure, sparse, max_error)
+    return _interned(names, mask, on_nonfinite, training, measure, sparse, max_error, keep_outputs)
 
 
 @functools.cache
@@ -141,6 +147,15 @@ def _requested_max_error(given: object) -> float | None:
     return override or max_error
 
 
+def _requested_keeping(given: object) -> KeepOutputs:
+    where, variable = keeping.parse_keep_outputs(given), keeping.VARIABLE
+    override = keeping.parse_keep_outputs(os.environ.get(variable, ""), f" in {variable}")
+    if override is None:
+        return where or False
+    announce(variable, str(override), "keep_outputs")
+    return override
+
+
 def with_names(policy: Policy, names: tuple[str, ...], sparse: Sparse | None = None) -> Policy:
     """The bare name sparse takes the policy's budget, and a `Sparse` keeps its own."""
     if sparse is None and "sparse" in names:
@@ -149,8 +164,7 @@ def with_names(policy: Policy, names: tuple[str, ...], sparse: Sparse | None = N
     if names[-1] == "sparse":
         names = (*names, "fast")
     measure = _setting(MEASURE_VARIABLE, _SWITCH, True, "0 or 1")
-    options = (policy.mask, policy.on_nonfinite, policy.training, measure)
-    return policy_of(names, *options, sparse, policy.max_error)
+    return policy.changed(names=names, measure=measure, sparse=sparse)
 
 
 def requested_policy(
@@ -159,9 +173,11 @@ def requested_policy(
     on_nonfinite: OnNonFinite = None,
     training: bool = False,
     max_error: float | None = None,
+    keep_outputs: KeepOutputs = False,
 ) -> Policy:
     reaction, max_error = _requested_reaction(on_nonfinite), _requested_max_error(max_error)
-    options = policy_of((), mask, reaction, training, max_error=max_error)
+    where = _requested_keeping(keep_outputs)
+    options = policy_of((), mask, reaction, training, max_error=max_error, keep_outputs=where)
     return with_names(options, requested_names(choice), options_in(choice))
 
 
@@ -169,8 +185,7 @@ def with_max_error(policy: Policy | None, max_error: float | None) -> Policy | N
     """A layer's policy, for a call that may name a budget of its own."""
     if policy is None or max_error is None:
         return policy
-    options = (policy.mask, policy.on_nonfinite, policy.training, policy.measure, policy.sparse)
-    return policy_of(policy.names, *options, _requested_max_error(max_error))
+    return policy.changed(max_error=_requested_max_error(max_error))
 
 
 def _automatic_order(name: str, platform: Platform, spec: CallSpec) -> list[Backend]:

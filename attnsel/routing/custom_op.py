@@ -127,13 +127,15 @@ def _forward(
     random_state = _random_state(call, options.dropout_p > 0 and trains)
     with _under_autocast(call.query.device, autocast):
         context = context_of(call, options, route or NO_LAYER, policy, grad_enabled)
+        if context.keeper is not None and context.training:  # the recompute will want the lse
+            options = options._replace(keeps_lse=True)
         result = run.attend(context, call, options)
     shape, strides = _out_layout(call, options.enable_gqa)
     out, lse, number = _fresh(result.out, strides, arguments[:4]), result.lse, -1
     if trains:
         ran = _Ran(context.as_forward(), options, arguments[7:], autocast, lse is not None)
         number = _numbered(ran).number
-    if lse is None:
+    if lse is None or not trains:
         lse = out.new_empty(shape[:-1] if trains else 0, dtype=torch.float32)
     lse = _fresh(lse, dense_strides(lse.shape), ())
     return out, lse, torch.tensor([number], device="cpu"), random_state

@@ -58,8 +58,8 @@ def _refuse_rules(*_: object) -> NoReturn:
 class WholeProcess:
     """A layer is the innermost module on the stack, and is named within the outermost."""
 
-    def __init__(self, backend: BackendChoice, max_error: float | None = None) -> None:
-        self._policy = requested_policy(backend, max_error=max_error)
+    def __init__(self, backend: BackendChoice, **options: Any) -> None:
+        self._policy = requested_policy(backend, **options)
         self._rules = rules.requested_rules(None)
         self._trainables = weakref.WeakKeyDictionary[nn.Module, Trainable]()
         self._routes: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()

@@ -22,11 +22,13 @@ _SECONDS = 5  # for each backend. A step that is bound by the host is short, and
 _TURN = 0.12  # seconds of steps back to back, as in a sampling loop
 
 
-def copies_of(model: Any, backends: Sequence[str], training: bool) -> dict[str, Any]:
+def copies_of(
+    model: Any, backends: Sequence[str], training: bool, **options: Any
+) -> dict[str, Any]:
     copies = {each: models.twin(model) for each in (PLAIN, *backends)}
     for name in backends:
         backend = attnsel.Sparse(density=0.2) if name == "sparse" else name
-        attnsel.set_backend(copies[name], backend, training=training)
+        attnsel.set_backend(copies[name], backend, training=training, **options)
     return copies
 
 

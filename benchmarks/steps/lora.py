@@ -12,7 +12,7 @@ from benchmarks.steps import models
 from benchmarks.steps.contest import contest, copies_of
 
 
-def measure(name: str, backends: list[str], checkpoints: bool) -> str:
+def measure(name: str, backends: list[str], checkpoints: bool, keep_outputs: str) -> str:
     def step(model: Any) -> torch.Tensor:
         output: torch.Tensor = model(**inputs, return_dict=False)[0]
         torch.autograd.backward(output.float().square().mean())
@@ -24,11 +24,12 @@ def measure(name: str, backends: list[str], checkpoints: bool) -> str:
         model.enable_gradient_checkpointing()
     return contest(
         f"{name} LoRA" + ", checkpointed" * checkpoints,
-        copies_of(model, backends, training=True),
+        copies_of(model, backends, training=True, keep_outputs=keep_outputs),
         step,
     )
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
     for name in options.models or ["sdxl"]:
-        yield measure(name, options.backends or ["auto", "fast_train"], options.checkpoints)
+        backends = options.backends or ["auto", "fast_train"]
+        yield measure(name, backends, options.checkpoints, options.keep_outputs)

@@ -8,9 +8,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from attnsel.core import budget, names
+from attnsel.core import budget, keeping, names
 from attnsel.core.errors import AttnselError, listed
 from attnsel.routing.launch.restart import follow_restarts
 from attnsel.routing.launch.torch_import import ImportsTorch, after_torch, not_loading
@@ -36,12 +36,28 @@ def _exit(error: AttnselError) -> NoReturn:
     raise SystemExit(2)
 
 
+class Flags(NamedTuple):
+    """As they were typed."""
+
+    max_error: str
+    keep_outputs: str
+
+    def parsed(self) -> dict[str, Any]:
+        """Those that were given. It also raises for a bad variable, before the script starts."""
+        budget.parse_max_error(os.environ.get(budget.VARIABLE, ""), budget.VARIABLE)
+        keeping.parse_keep_outputs(os.environ.get(keeping.VARIABLE, ""), f" in {keeping.VARIABLE}")
+        found = {
+            "max_error": budget.parse_max_error(self.max_error, "--max-error"),
+            "keep_outputs": keeping.parse_keep_outputs(self.keep_outputs, " in --keep-outputs"),
+        }
+        return {name: value for name, value in found.items() if value is not None}
+
+
 class Session:
     def __init__(
-        self, backend: str, max_error: str, packages: Sequence[str], provide: Callable[..., None]
+        self, backend: str, flags: Flags, packages: Sequence[str], provide: Callable[..., None]
     ) -> None:
-        self._max_error = budget.parse_max_error(max_error, "--max-error")
-        budget.parse_max_error(os.environ.get(budget.VARIABLE, ""), budget.VARIABLE)
+        self._options = flags.parsed()
         self._backend, self._process, self._provide = backend, os.getpid(), provide
         self._packages = names.parse_packages(packages) if packages else ()
         self._routing: WholeProcess | None = None
@@ -57,7 +73,7 @@ class Session:
             sys.meta_path[:0] = [after_torch(self._start, _exit), ImportsTorch(self._packages)]
         atexit.register(self._report)  # after the script's threads and its traceback
         others = [f"--provide={each}" for each in self._packages]
-        others += [f"--max-error={self._max_error}"] if self._max_error else []
+        others += [f"--{name.replace('_', '-')}={value}" for name, value in self._options.items()]
         follow_restarts(["--backend", "".join(self._backend.split()), *others], self._before_exec)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -73,7 +89,7 @@ class Session:
         from attnsel.routing.process import WholeProcess
 
         try:
-            self._routing = WholeProcess(self._backend, self._max_error)
+            self._routing = WholeProcess(self._backend, **self._options)
             self._routing.start()
             if self._packages:
                 self._provide(*self._packages)

@@ -1,0 +1,1 @@
+"""Keeping a checkpointed call's output, so that its recompute runs no kernel."""
