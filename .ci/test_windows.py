@@ -133,6 +133,6 @@ def test_a_training_step_is_right_and_a_second_process_reads_its_timings(embedde
 
 
 def test_the_cache_is_in_the_users_local_folder_by_default():
-    code = "from attnsel.planning.autotune import cache; print(cache.folder())"
+    code = "from attnsel.planning.autotune import cache; print(cache.cache_folder())"
     folder = Path(run(sys.executable, "-c", code).stdout.strip())
     assert folder == Path(os.environ["LOCALAPPDATA"], "attnsel", "Cache")

@@ -13,6 +13,7 @@ from attnsel.core.sparse import Sparse
 if TYPE_CHECKING:
     from attnsel.adapters.registry import register_backend
     from attnsel.diagnose.compare import compare
+    from attnsel.diagnose.trial import trial
     from attnsel.integrations.api import report, reset_backend, set_backend, use_backend
     from attnsel.integrations.provided.modules import provide
     from attnsel.planning.check import backends, check
@@ -37,6 +38,7 @@ __all__ = [
     "report",
     "reset_backend",
     "set_backend",
+    "trial",
     "use_backend",
     "varlen_attention",
 ]
@@ -52,6 +54,7 @@ _NEEDS_TORCH = {
     "report": "integrations.api",
     "reset_backend": "integrations.api",
     "set_backend": "integrations.api",
+    "trial": "diagnose.trial",
     "use_backend": "integrations.api",
     "varlen_attention": "routing.functional",
 }

@@ -7,18 +7,21 @@ import contextlib
 import importlib
 import io
 import json
+import secrets
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-import attnsel
 from attnsel.core.advice.target import installed_version
 from attnsel.core.errors import AttnselError, UsageError
 from attnsel.diagnose import bench_text, doctor, doctor_text, wheels
 from attnsel.integrations.comfyui import install
+from attnsel.routing.launch import command, settings
+from attnsel.routing.launch.log import say
 from attnsel.routing.launch.program import Program
-from attnsel.routing.launch.session import Flags, Session
+from attnsel.routing.launch.settings import Settings
 from attnsel.routing.launch.torch_import import not_loading
+from attnsel.startup import begin, environment
 
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
@@ -49,32 +52,20 @@ def _parser() -> argparse.ArgumentParser:
         ("wheels", "print the install commands of the optional packages", wheels.add_arguments),
         ("bench", "measure each backend's time and error", _add_bench_arguments),
         ("comfyui", "install the ComfyUI nodes", install.add_arguments),
+        ("enable", "route every Python program of this environment", settings.add_arguments),
+        ("disable", "undo enable", lambda parser: None),
     ):
-        command = commands.add_parser(name, help=summary)
-        add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print JSON instead of text")
+        own = commands.add_parser(name, help=summary)
+        add_arguments(own)
+        own.add_argument("--json", action="store_true", help="print JSON instead of text")
     run = commands.add_parser(
-        "run", help="run an unedited script with all its SDPA calls routed", allow_abbrev=False
+        "run", help="run any script or command with all its attention routed", allow_abbrev=False
     )
-    run.add_argument("--backend", default="auto", help="a name, or names with commas")
-    run.add_argument(
-        "--max-error", default="", help="the error allowed in each head of a lossy call (0.05)"
-    )
-    run.add_argument(
-        "--keep-outputs",
-        default="",
-        metavar="WHERE",
-        help="spare attention's recompute under gradient checkpoints: auto, host, device or off",
-    )
-    run.add_argument(
-        "--provide",
-        action="append",
-        default=[],
-        metavar="PACKAGES",
-        help="route these too, installed or not: flash_attn, sageattention, xformers, with commas",
-    )
+    settings.add_arguments(run)
     run.add_argument("-m", dest="is_module", action="store_true", help="the target is a module")
-    run.add_argument("program", nargs=argparse.REMAINDER, help="the script, then its arguments")
+    run.add_argument(
+        "program", nargs=argparse.REMAINDER, help="the script or the command, then its arguments"
+    )
     return parser
 
 
@@ -86,15 +77,22 @@ def _require_torch() -> None:
 
 
 def _launch(options: argparse.Namespace) -> int:
-    """The script's own exit code and errors pass through."""
+    """The program's own exit code and errors pass through."""
     words = options.program[1:] if options.program[:1] == ["--"] else options.program
     try:
         if not words:
-            raise UsageError("Name a script, as in `attnsel run --backend auto train.py`.")
+            raise UsageError("Name a script or a command, as in `attnsel run train.py`.")
+        chosen = Settings.of(options, run=secrets.token_hex(4))
+        begin.pass_on(chosen)
+        if not options.is_module and (found := command.find_command(words[0])):
+            chosen.require_known_values()
+            say(
+                f"attnsel: Python programs under {words[0]} will run attention on {chosen.backend}."
+            )
+            return command.become(found, words[1:])
         program = Program(words[0], options.is_module, words[1:])
         program.find()
-        flags = Flags(options.max_error, options.keep_outputs)
-        Session(options.backend, flags, options.provide, lambda *x: attnsel.provide(*x)).open()
+        begin.session_of(chosen, is_named=True).open()
     except AttnselError as error:
         print(f"attnsel: {error}", file=sys.stderr)
         return 2
@@ -104,7 +102,7 @@ def _launch(options: argparse.Namespace) -> int:
 
 def _answer(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if options.command == "doctor":
-        result = doctor.run(options)
+        result = doctor.run(options) | {"enabled": environment.enabled()}
         return result, doctor_text.render(result)
     if options.command == "wheels":
         result = wheels.run(options)
@@ -112,6 +110,12 @@ def _answer(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if options.command == "comfyui":
         result = install.run(options)
         return result, install.render(result)
+    if options.command in ("enable", "disable"):
+        chosen = Settings.of(options) if options.command == "enable" else None
+        if chosen is not None:
+            chosen.require_known_values()
+        result = environment.change(chosen)
+        return result, environment.render(result)
     if options.json and options.markdown:
         raise UsageError("Pass either --json or --markdown.")
     _require_torch()
@@ -128,7 +132,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path may not fit the console's code page
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # packages print while they load
+        with (
+            begin.unrouted(),
+            contextlib.redirect_stdout(sys.stderr),
+        ):  # packages print while they load
             result, text = _answer(options)
     except AttnselError as error:
         print(f"attnsel: {error}", file=sys.stderr)

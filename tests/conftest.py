@@ -92,9 +92,13 @@ def provided(monkeypatch):
     real = {name: real_modules.try_import(name) for name in _MODULES}
     monkeypatch.setattr(real_modules, "_hidden", {})
     monkeypatch.setattr(discovery, "_ATTENTION_NAMES", set(discovery._ATTENTION_NAMES))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     attnsel.provide("flash_attn", "sageattention", "xformers")
     yield {name: sys.modules[name] for name in _MODULES}
     discovery._names_in.cache_clear()
+    for name in [name for name in sys.modules if name.startswith("flash_attn.")]:
+        if name not in real and getattr(sys.modules[name], "__file__", None) is None:
+            del sys.modules[name]
     for name, module in real.items():
         del sys.modules[name]
         if not isinstance(module, BaseException):

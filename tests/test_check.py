@@ -285,3 +285,12 @@ def test_a_registered_function_that_breaks_the_contract_is_caught(function, mess
     attnsel.register_backend("mine", function)
     with pytest.raises(attnsel.AttnselError, match=message):
         attnsel.attention(*torch.ones(3, 1, 1, 4, 8, requires_grad=True), backend="mine")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_menu_for_training_enables_only_what_can_train(dtype):
+    menu = attnsel.backends(training=True, dtype=dtype)
+    for each in menu:
+        assert each.rejections == attnsel.check(each.name, training=True, dtype=dtype)
+        assert "registered" not in each.description
+    assert not any(each.available for each in menu if each.name in ("int8", "sparse"))

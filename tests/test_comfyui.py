@@ -83,7 +83,7 @@ def with_backend(*args, model=None, **kwargs):
 
 def rows(model):
     (text,) = AttnselReport().show(model, None)["result"]
-    return [line.split()[:3] for line in text.splitlines()[2:]]
+    return [line.split()[:3] for line in text.splitlines()[3:]]
 
 
 def merged(x):

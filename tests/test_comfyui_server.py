@@ -79,7 +79,7 @@ class Server:
         if failure := dict(job["status"]["messages"]).get("execution_error"):
             raise RuntimeError(f"{failure['node_type']}: {failure['exception_message']}")
         report = job["outputs"].get("8", {"text": [""]})["text"][0]
-        rows = sorted(" ".join(line.split()[:4]) for line in report.splitlines()[2:])
+        rows = sorted(" ".join(line.split()[:4]) for line in report.splitlines()[3:])
         return torch.tensor(job["outputs"]["9"]["values"]), rows
 
 

@@ -102,18 +102,18 @@ def test_the_table_and_the_rules(layers, capsys):
     ]
     assert "float32" in comparison.skipped["flash"]
     rules = comparison.rules(max_error=0.02)
-    assert rules == {"mild": "rough", "[b]harsh": "slow", "overflows": "slow"}
+    assert rules == {"mild": "rough,auto", "[b]harsh": "slow,auto", "overflows": "slow,auto"}
     attnsel.set_backend(layers, "auto", rules=rules)
     run_layers(layers)
     assert attnsel.report(layers).calls == {"rough": 2, "slow": 4}
     with pytest.warns(UserWarning, match="no backend is within 0 in 3 layers"):
-        assert set(comparison.rules(max_error=0).values()) == {"slow"}
+        assert set(comparison.rules(max_error=0).values()) == {"slow,auto"}
 
 
 def test_a_layer_in_training_gets_no_lossy_rule(layers):
     with attnsel.compare(layers, ["slow", "rough"]) as comparison:
         run_layers(layers, training=True)
-    assert set(comparison.rules(max_error=1).values()) == {"slow"}
+    assert set(comparison.rules(max_error=1).values()) == {"slow,auto"}
 
 
 def test_a_backend_that_raises_and_inputs_that_are_not_finite_are_shown():

@@ -67,7 +67,7 @@ except ModuleNotFoundError as error:
     assert (
         result.stdout.splitlines()
         == {
-            "absent": ["None", "None", "flash_attn.ops"],
+            "absent": ["None", "None", "flash_attn.ops.activations"],
             "broken": ["('2.6.0', 'ImportError: DLL')", "None", "1 None", "flash_attn.cute"],
             "installed": ["('2.6.0', None)", "2.6.0", "1 kept", "flash_attn.cute"],
         }[state]
@@ -156,3 +156,43 @@ print(sageattn.__module__)
 """
     result = run("--provide", "sageattention", script(tmp_path, text))
     assert result.stdout.strip() == "attnsel.integrations.provided.sageattention", result.stderr
+
+
+SWITCHES = """
+import importlib.metadata, importlib.util, torch, diffusers, transformers
+assert importlib.metadata.version("flash-attn") == __import__("flash_attn").__version__
+
+def encode(implementation):
+    torch.manual_seed(0)
+    config = transformers.Qwen3Config(
+        vocab_size=40, hidden_size=32, intermediate_size=32, num_hidden_layers=1,
+        num_attention_heads=2, num_key_value_heads=1, head_dim=16,
+    )
+    options = dict(attn_implementation=implementation, dtype=torch.bfloat16)
+    model = transformers.AutoModel.from_config(config, **options)
+    mask = (torch.arange(9) < torch.tensor([[9], [6]])).long()
+    return model(torch.arange(18).view(2, 9), mask).last_hidden_state[mask.bool()].float()
+
+torch.testing.assert_close(encode("flash_attention_2"), encode("sdpa"), atol=0.05, rtol=0.05)
+
+from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
+x = torch.randn(1, 9, 2, 8).bfloat16()
+expected = dispatch_attention_fn(x, x, x)
+for name in ("flash", "sage", "xformers"):
+    with attention_backend(name):
+        torch.testing.assert_close(dispatch_attention_fn(x, x, x), expected, atol=0.02, rtol=0.02)
+
+assert importlib.util.find_spec("flash_attn.modules") is None
+for line in ("from flash_attn.modules.mha import MHA", "import xformers.ops as o; o.SwiGLU"):
+    try:
+        exec(line)
+    except (ImportError, AttributeError) as error:
+        print(error)
+"""
+
+
+def test_libraries_switches_work_and_what_is_lacking_names_attnsel(tmp_path):
+    program = PROVIDES + SWITCHES
+    result = run_python("-c", program, paths=packages(tmp_path, "absent"))
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.stdout.count("attnsel provides") == result.stdout.count("attnsel wheels") == 2

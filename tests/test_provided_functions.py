@@ -20,6 +20,7 @@ from attnsel.integrations.provided import (
     attn_bias,
     bert_padding,
     flash_attn,
+    rotary,
     sageattention,
     xformers,
 )
@@ -258,6 +259,31 @@ def real_biases():
 def test_xformers_masks(kind):
     (make, dense), tensors = BIASES[kind], tokens_first(batch=1)
     assert_same(efficient(*tensors, make(attn_bias)), reference(*tensors, dense()), tensors)
+    floats = make(attn_bias).materialize((2, 13, 21), device=DEVICE)
+    assert floats.equal(torch.where(dense(), 0.0, -torch.inf).expand(2, -1, -1))
+
+
+def test_xformers_causal_mask_with_a_bias():
+    tensors, bias = tokens_first(batch=1), torch.randn(1, 4, 13, 21, device=DEVICE)
+    mask = attn_bias.LowerTriangularMask().add_bias(bias)
+    dense = bias.masked_fill(~top_left(13, 21), -torch.inf)
+    assert mask.materialize(bias.shape, device=DEVICE).equal(dense)
+    assert_same(efficient(*tensors, mask), reference(*tensors, dense), tensors)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embeddings_multiply_pairs_as_complex_numbers(interleaved):
+    x, angles, offsets = torch.randn(2, 5, 3, 12), torch.randn(9, 4), torch.tensor([0, 3])
+    real, imaginary = torch.arange(8).view(4, 2).T if interleaved else torch.arange(8).view(2, 4)
+    turns = torch.exp(1j * angles[offsets[:, None] + torch.arange(5)])[:, :, None]
+    turned, expected = torch.complex(x[..., real], x[..., imaginary]) * turns, x.clone()
+    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+    arguments = (angles.cos(), angles.sin(), interleaved, False, offsets)
+    torch.testing.assert_close(rotary.apply_rotary_emb(x, *arguments), expected)
+    packed = rotary.apply_rotary_emb(x.flatten(0, 1), *arguments, torch.tensor([0, 5, 10]), 5)
+    torch.testing.assert_close(packed, expected.flatten(0, 1))
+    quarter = rotary.apply_rotary_emb(x, torch.zeros(5, 6), torch.ones(5, 6), interleaved)
+    assert rotary.rotate_half(x, interleaved).equal(quarter)
 
 
 @needs_archives
@@ -332,7 +358,11 @@ def positional(function):
     ("module", "source", "names"),
     [
         (flash_attn, ("flash_attn-*.tar.gz", "/flash_attn/flash_attn_interface.py"),
-         ["flash_attn_func", "flash_attn_varlen_func", "_flash_attn_forward"]),
+         ["flash_attn_func", "flash_attn_varlen_func", "_flash_attn_forward",
+          "_flash_attn_varlen_forward"]),
+        (rotary, ("flash_attn-*.tar.gz", "/flash_attn/layers/rotary.py"),
+         ["apply_rotary_emb", "rotate_half"]),
+        (rotary, ("flash_attn-*.tar.gz", "/flash_attn/ops/triton/rotary.py"), ["apply_rotary"]),
         (bert_padding, ("flash_attn-*.tar.gz", "/flash_attn/bert_padding.py"),
          ["unpad_input", "pad_input"]),
         (xformers, ("xformers-*.whl", "xformers/ops/fmha/__init__.py"),

@@ -51,7 +51,6 @@ def test_a_layers_own_name_is_a_rule_whatever_it_holds():
         ({"rules": ["*=sdpa"]}, {}, "pass a dict"),
         ({"rules": {"*.1.*": "flash"}, "mask": True}, {}, r"flash cannot run blocks\.\*\.attn"),
         ({"on_nonfinite": "ignore"}, {}, "pass 'retry', 'raise' or None"),
-        ({}, {"ATTNSEL_RULES": "*.attn2=sdpa"}, "in ATTNSEL_RULES matches no"),
         ({}, {"ATTNSEL_RULES": "sdpa"}, "'sdpa' in ATTNSEL_RULES is not a rule"),
         ({}, {"ATTNSEL_RULES": "*="}, "No backend is named in ATTNSEL_RULES"),
         ({}, {"ATTNSEL_ON_NONFINITE": "1"}, "set it to retry, raise or none"),
@@ -204,3 +203,32 @@ def test_a_gradient_that_arrives_infinite_is_left_for_the_loss_scaler(reaction):
     (model(INPUT).sum() * torch.inf).backward()
     assert not model.blocks[0].attn.qkv.weight.grad.isfinite().any()
     assert attnsel.report(model).retries == {}
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "*.0.attn=math,sdpa,*.1.attn=fp32",
+        "# exact\r\n*.0.attn = math, sdpa  # the first\r\n\r\n*.1.attn=fp32,\r\n",
+        "'*.0.attn=MATH,sdpa'; \"*.1.attn=fp32\";",
+    ],
+)
+def test_rules_as_users_type_them(typed, monkeypatch):
+    monkeypatch.setenv("ATTNSEL_RULES", typed)
+    model = Net()
+    attnsel.set_backend(model, "sdpa")
+    model(INPUT)
+    assert list(attnsel.report(model).layers.values()) == [{"math": 1}, {"fp32": 1}]
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [("*.attn2=fp32;*=math", "matches no attention layer"), ("*=math;*.1.*=fp32", "has no effect")],
+)
+def test_a_rule_that_does_nothing_here_is_named_and_the_model_runs(typed, message, monkeypatch):
+    monkeypatch.setenv("ATTNSEL_RULES", typed)
+    model = Net()
+    with pytest.warns(UserWarning, match=message):
+        attnsel.set_backend(model, "sdpa")
+    model(INPUT)
+    assert attnsel.report(model).calls == {"math": 2}

@@ -112,12 +112,26 @@ def test_arguments_rules_and_the_exit_code_pass_through(tmp_path):
     assert "'*.nothing' in ATTNSEL_RULES matches no" in result.stderr
 
 
-def test_a_module_that_fails_keeps_its_traceback_and_gets_its_report(tmp_path):
+def test_a_module_that_fails_ends_with_its_own_error(tmp_path):
     script(tmp_path, SMALL)
     result = run("--backend", "flash", "-m", "train", paths=[tmp_path])
     assert result.returncode == 1
-    assert "flash cannot run Net.blocks.0.attn" in result.stderr.split("attnsel report")[0]
-    assert "No call to scaled_dot_product_attention was routed" in result.stderr
+    assert "flash cannot run Net.blocks.0.attn" in result.stderr
+    assert "attnsel report" not in result.stderr
+
+
+def test_attention_that_is_written_by_hand_is_named(tmp_path):
+    text = """
+import torch
+class CrossAttention(torch.nn.Module):
+    def forward(self, x):
+        return (x @ x.mT).softmax(-1) @ x
+torch.nn.Sequential(CrossAttention(), torch.nn.Softmax(-1))(torch.ones(1, 4, 8))
+"""
+    errors = run(script(tmp_path, text)).stderr
+    assert errors.count("computes attention by hand, so the backend did not apply") == 1
+    rows = [line.split()[:3] for line in errors.splitlines() if line.startswith("Sequential")]
+    assert rows == [["Sequential.0", "not", "routed"]]
 
 
 @pytest.mark.parametrize(
@@ -185,21 +199,27 @@ def test_a_torch_that_does_not_load_is_named(tmp_path):
 
 @only_posix
 @pytest.mark.parametrize(
-    ("restart", "is_routed"),
+    ("flags", "restart", "is_routed"),
     [
-        ("execv(sys.executable, [sys.executable, '-X', 'utf8', *sys.argv, 'again'])", True),
-        ("execle(sys.executable, sys.executable, '-m', 'train', 'again', os.environ)", True),
-        ("execv(sys.executable, [*sys.orig_argv, 'again'])", True),
-        ("execv(sys.executable, [sys.executable, '-c', 'import train', 'again'])", False),
-        ("execvp('env', ['env', sys.executable, *sys.argv, 'again'])", False),
+        ([], "execvp('env', ['env', sys.executable, *sys.argv, 'again'])", True),
+        # An embedded Python, like -E, ignores PYTHONPATH.
+        (["-E"], "execl(sys.executable, 'python', '-E', '-X', 'utf8', *sys.argv, 'again')", True),
+        (["-E"], "execle(sys.executable, 'python', '-Em', 'train', 'again', os.environ)", False),
+        (["-E"], "execv(sys.executable, [*sys.orig_argv, 'again'])", True),
     ],
-)
-def test_a_restart_keeps_routing_or_says_that_it_does_not(restart, is_routed, tmp_path):
+)  # fmt: skip
+def test_a_restart_keeps_routing_or_says_that_it_does_not(
+    flags, restart, is_routed, tmp_path, monkeypatch
+):
+    (tmp_path / "attnsel").symlink_to(TESTS.parent / "attnsel")
+    for name in ("custom_models.py", "support.py"):
+        (tmp_path / name).symlink_to(TESTS / name)
+    monkeypatch.chdir(tmp_path)
     path = script(tmp_path, RESTARTS.format(restart=restart) + SMALL)
-    result = run("--backend", "math", path, paths=[tmp_path])
+    result = run_python(*flags, "-m", "attnsel", "run", "--backend", "math", path)
     assert "['again']" in result.stdout, result.stderr
     assert result.stderr.count("Net.blocks.*.attn (2)  math") == is_routed
-    assert result.stderr.count("whose attention is not routed") == (not is_routed)
+    assert result.stderr.count("which is not routed") == (not is_routed)
 
 
 @only_posix

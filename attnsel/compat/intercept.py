@@ -74,6 +74,23 @@ def intercept_everywhere(
     handlers[F.multi_head_attention_forward] = inlining(multi_head_attention_body)
 
 
+def watch_softmax(note: Callable[[torch.Tensor], None]) -> None:
+    """Show `note` the input of each softmax that eager code outside attnsel takes."""
+    softmax, is_transforming = (
+        torch.ops.aten.softmax.int,
+        required("_C._are_functorch_transforms_active"),
+    )
+
+    def kernel(scores: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(scores) is torch.Tensor and not (is_interception_suspended() or is_transforming()):
+            note(scores)
+        return softmax.decompose(scores, *args, **kwargs)
+
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    for key in (f"{kind}{device}" for device in ("CPU", "CUDA") for kind in ("", "Autograd")):
+        _libraries[-1].impl("softmax.int", kernel, key)
+
+
 # ---- Compiled code: a TorchFunctionMode ----
 
 

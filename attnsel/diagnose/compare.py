@@ -54,9 +54,10 @@ class _Observer:
         self._unusable: set[tuple[str, str]] = set()
 
     def _runner(self, backend: str, options: Options, training: bool) -> Run:
-        # Unmended, so that it shows which layers a kernel suits.
+        # One kernel is left unmended, which shows the layers that it suits.
         sparse = self._comparison._sparse if backend == "sparse" else None
-        policy = policy_of((backend,), sparse=sparse, max_error=UNLIMITED)
+        budget = None if backend in AUTOMATIC else UNLIMITED
+        policy = policy_of((backend,), sparse=sparse, max_error=budget)
         return lambda call: run.run(Context(policy, training), call, options)
 
     def _time(self, backend: str, call: Call, options: Options, training: bool) -> float:
@@ -168,11 +169,8 @@ def compare(
         names = [n for n in names if gradients or not registry.backend_named(n).trains_lossily]
     else:
         names = list(registry.parse_names(backends))
-        if any(name in AUTOMATIC for name in names):
-            raise UsageError("compare takes the names of backends, not auto or fast.")
-    comparison = Comparison(
-        [name for name in names if not registry.backend_named(name).exact], options_in(backends)
-    )
+    lossy = [name for name in names if policy_of((name,)).may_be_lossy]
+    comparison = Comparison(lossy, options_in(backends))
     with observing(model, _Observer(comparison, names, gradients)):
         yield comparison
     print(comparison)

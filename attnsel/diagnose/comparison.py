@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attnsel.core.errors import UsageError
+from attnsel.core.names import AUTOMATIC
 from attnsel.core.sparse import Sparse
 from attnsel.core.text import family, paragraph, table
 
@@ -41,7 +42,7 @@ class Comparison:
         self._lossy, self._sparse = lossy, sparse
 
     def rules(self, max_error: float) -> dict[str, Any]:
-        """For `set_backend`: each layer's fastest backend within this relative error."""
+        """For `set_backend`: each layer's fastest backend within this relative error, then auto."""
         if (
             isinstance(max_error, bool)
             or not isinstance(max_error, int | float)
@@ -55,7 +56,9 @@ class Comparison:
             finite = {b: error for b, error in layer.errors.items() if math.isfinite(error)}
             within = [backend for backend, error in finite.items() if error <= max_error]
             if within:
-                rules[name] = min(within, key=layer.milliseconds.__getitem__)
+                # These two can win only by the noise of a busy machine.
+                fused = [each for each in within if each not in ("math", "fp32")] or within
+                rules[name] = min(fused, key=layer.milliseconds.__getitem__)
             else:
                 rules[name] = min(finite, key=finite.__getitem__, default="fp32")
                 missed.append(name)
@@ -65,7 +68,13 @@ class Comparison:
                 f"{family(missed[0])}. They get their most accurate backend.",
                 stacklevel=2,
             )
-        return {layer: (name == "sparse" and self._sparse) or name for layer, name in rules.items()}
+        return {layer: self._with_fallback(name) for layer, name in rules.items()}
+
+    def _with_fallback(self, name: str) -> Any:
+        """A later call may have a mask that the backend does not take."""
+        if name == "sparse" and self._sparse:
+            return [self._sparse, "auto"]
+        return name if name in (*AUTOMATIC, "fp32") else f"{name},auto"
 
     def _layer_table(self) -> str:
         def worst(name: str) -> float:

@@ -35,6 +35,10 @@ def _facts(result: dict[str, Any]) -> list[tuple[str, str]]:
         proofs = {name: why for name, why in result["self_test"].items() if name != "missing"}
         verdicts = (f"{name} {'FAILS' if why else 'works'}" for name, why in proofs.items())
         facts.append(("Self-test", ", ".join(verdicts)))
+    enabled = "no. `attnsel enable` would route every program of this environment."
+    if result["enabled"] is not None:
+        enabled = f"on {result['enabled'].get('backend', '?')}. `attnsel disable` turns that off."
+    facts.append(("Enabled", enabled))
     return facts + [("Variable", f"{name}={value}") for name, value in result["variables"].items()]
 
 

@@ -25,7 +25,7 @@ _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 
 
 def variables() -> dict[str, str]:
-    found = sorted(os.environ.items())
+    found = sorted(each for each in os.environ.items() if each[0] != "ATTNSEL_RUN")  # ours
     return {name: text for name, text in found if name.startswith(_PREFIXES) or name in _OTHERS}
 
 

@@ -13,7 +13,7 @@ from attnsel.core.call import Call, Options
 from attnsel.core.errors import UnsupportedError
 from attnsel.core.respelling import PYTHON, Respelling, respelled
 from attnsel.dispatch.huge_logits import LogitWatch
-from attnsel.dispatch.report import Record
+from attnsel.dispatch.record import Record
 from attnsel.dispatch.trainable import Trainable
 from attnsel.planning.weights import float32_weights
 
@@ -31,6 +31,8 @@ class Caller:
     """The share of the denoising run that is done, if its pipeline or sampler can tell."""
     own_progress: Callable[[], float] | None = None
     """The same from the user's `Sparse`, which wins."""
+    after_call: Callable[[], None] | None = None
+    """A routed process saves its report from here, in the thread that uses the GPU."""
     trainable: Trainable | None = None
     """Of the model that it belongs to."""
 

@@ -104,7 +104,7 @@ class Checkpoints:
             return None
         if not checkpoint.keeps_graph():
             self._caller.awaited.discard(identity)
-        log = _logs.get(identity)
+        log, self._caller.record.is_checkpointed = _logs.get(identity), True
         index = None if log is None else log.take(self._form, self._named)
         if log is None or index is None:
             return None

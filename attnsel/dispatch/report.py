@@ -3,87 +3,25 @@
 from __future__ import annotations
 
 import math
-import warnings
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from attnsel.core.budget import UNLIMITED
-from attnsel.core.cache import BoundedCache
 from attnsel.core.errors import Rejection
 from attnsel.core.text import family, table
-from attnsel.dispatch.tally import Tally, Totals
-from attnsel.planning.plan import Choice, Plan, choice_of
+from attnsel.dispatch.gain import gain_of
+from attnsel.dispatch.record import IDLE, Record
+from attnsel.dispatch.tally import Totals
 
-_MOST_CHOICES = 64
 _Totals = dict[str, dict[str, Totals]]  # by layer, and then by backend
-IDLE = "ran without calling scaled_dot_product_attention"
-
-
-class _Calls(dict[Choice, int]):
-    def __missing__(self, choice: Choice) -> int:
-        """In a long run, the oldest choices lose their reasons and keep their counts."""
-        if len(self) >= _MOST_CHOICES:
-            for old in list(self)[: _MOST_CHOICES // 2]:
-                count, bare = (
-                    self.pop(old, 0),
-                    choice_of(
-                        old.backend, old.source, why_dense=old.why_dense, max_error=old.max_error
-                    ),
-                )
-                self[bare] = self.get(bare, 0) + count
-        return self.get(choice, 0)
-
-
-def _size(plan: Plan) -> int:
-    return plan.spec.scores if plan.candidate else 0
-
-
-class Record:
-    """One layer's calls."""
-
-    def __init__(self, warned: set[str] | None = None) -> None:
-        """The layers of one model share `warned`, so that a warning comes once."""
-        self.calls = _Calls()
-        self.not_routed: dict[str, int] = {}
-        """Attention that went past attnsel: how, and how often if that is known."""
-        # Compiled code can set a flag, but not count.
-        self.left_to_torch_when_compiled = self.idle_when_compiled = self.ran_in_graph = False
-        self.retries = self.failed_retries = 0
-        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
-        """Of its checked calls, by backend."""
-        self.lacks_progress = False
-        self.recomputes: Counter[str] = Counter()
-        """Under `keep_outputs`, by the reason why a kernel ran. With no reason, none did."""
-        self.failures: BoundedCache[Hashable, tuple[Rejection, ...]] = BoundedCache(256)
-        """The kernels that could not launch, by the call's key. Other layers may still try them."""
-        self._warned = set() if warned is None else warned
-
-    def count(self, plans: Sequence[Plan]) -> None:
-        """One call, which the largest of its parts stands for."""
-        plan = plans[0] if len(plans) == 1 else max(plans, key=_size)
-        self.calls[plan.choice] += 1
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"attnsel: {message}", stacklevel=1)
-
-    def note_not_routed(self, layer: str, how: str, fix: str, count: int = 0) -> None:
-        if not self.not_routed:
-            self.warn_once(not_routed_message(layer, how, fix))
-        self.not_routed[how] = self.not_routed.get(how, 0) + count
-
-
-def not_routed_message(layer: str, how: str, fix: str) -> str:
-    return f"{family(layer)} {how}, so the backend did not apply. {fix}"
 
 
 def _calls(records: Iterable[Record]) -> dict[str, int]:
-    calls: Counter[str] = Counter()
-    for record in records:
-        for choice, count in list(record.calls.items()):
-            calls[choice.backend] += count
-    return dict(calls)
+    return dict(sum((record.calls.by_backend() for record in records), Counter[str]()))
+
+
+def _not_routed(record: Record) -> list[str]:
+    return [*record.not_routed, *[f"{IDLE}, in compiled code"] * record.idle_when_compiled]
 
 
 def _checked_cells(layers: dict[str, Record], totals: _Totals, backend: str) -> list[str]:
@@ -147,6 +85,22 @@ class Report:
     """A snapshot of a model's attention calls since its backend was set. Print it."""
 
     def __init__(self, layers: dict[str, Record]) -> None:
+        gain = gain_of(layers.values())
+        self.summary: str = str(gain) if layers else "No backend is set on this model."
+        """One line: what runs, and what it gained."""
+        self.speedup: float | None = gain.speedup
+        """Of the timed calls, over torch's default."""
+        self.seconds_saved: float = gain.seconds_saved
+        """In each pass of the model, estimated from those timings."""
+        self.not_routed: dict[str, list[str]] = {
+            name: found for name, record in layers.items() if (found := _not_routed(record))
+        }
+        """For each layer whose attention went past attnsel, how."""
+        self.kernels: dict[str, list[str]] = {
+            name: list(dict.fromkeys(each.source for each in list(record.calls)))
+            for name, record in layers.items()
+        }
+        """For each layer, the kernels that the table names."""
         self.calls: dict[str, int] = _calls(layers.values())
         """Calls for each backend."""
         self.layers: dict[str, dict[str, int]] = {n: _calls([r]) for n, r in layers.items()}
@@ -178,12 +132,12 @@ class Report:
         self._failed_retries = sum(record.failed_retries for record in layers.values())
         measured = (c.measured for r in layers.values() for c in list(r.calls) if c.measured)
         self._measured = list(dict.fromkeys(measured))
-        self._table = _table_of(layers, totals) if layers else "No backend is set on this model."
+        self._table = [_table_of(layers, totals)] if layers else []
 
     def __repr__(self) -> str:
         measured = (f"Measured {line}" for line in self._measured)
         skipped = (f"Skipped {each.backend}: {each.reason}" for each in self.skipped)
-        lines = [self._table, *self._sparsity, *measured, *skipped]
+        lines = [self.summary, *self._table, *self._sparsity, *measured, *skipped]
         lines += [f"Heads redone exactly: {name} ({count})" for name, count in self.redone.items()]
         for why, count in self._recomputes.items():
             what = f"Recomputed, since {why}" if why else "Recomputes that reused their output"

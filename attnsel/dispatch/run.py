@@ -34,7 +34,15 @@ def attend(context: Context, call: Call, options: Options) -> Result:
             context.checkpoints.note(context.as_forward(), context.keeper)
         if context.policy.sparse is not None and context.caller.module() is None:
             _announce_if_dense(context)
+        if context.caller.after_call is not None:
+            _after_call(context.caller.after_call, context, call)
     return result
+
+
+def _after_call(function: Callable[[], None], context: Context, call: Call) -> None:
+    """It may read the report's tensors, which neither a tracer nor a CUDA graph must see."""
+    if not (context.opaque or state.dispatch_modes() or state.is_capturing(call.query.device)):
+        function()
 
 
 def _announce_if_dense(context: Context) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal
@@ -19,7 +20,8 @@ from attnsel.core.sparse import options_in
 from attnsel.core.spec import CallSpec
 from attnsel.core.text import family
 from attnsel.dispatch.progress import progress_of
-from attnsel.dispatch.report import Record, Report
+from attnsel.dispatch.record import Record
+from attnsel.dispatch.report import Report
 from attnsel.dispatch.trainable import Trainable
 from attnsel.integrations import context_parallel, diffusers, targets, transformers
 from attnsel.planning.check import declared_spec, exact_alternatives, rejections_of_all
@@ -69,6 +71,20 @@ def _meant_for(model: object, policy: Policy) -> dict[str, nn.Module]:
     return targets.components(model) if policy.automatic else targets.denoisers(model)
 
 
+def _require_matches(rules: tuple[Rule, ...], spellings: dict[str, tuple[str, str]]) -> None:
+    """The variable's rules meet every model of a program, so they may miss one."""
+    left = dict(spellings)
+    for rule in rules:
+        matched = [name for name, each in spellings.items() if rule.matches(*each)]
+        if not matched and not rule.from_variable:
+            raise rule.unmatched(spellings)
+        if not matched:
+            warnings.warn(f"attnsel: {rule.unmatched(spellings)}", stacklevel=1)
+        elif not [left.pop(name) for name in matched if name in left]:
+            message = f"attnsel: the rule {rule.pattern!r} has no effect, since earlier rules "
+            warnings.warn(f"{message}match all its layers. Put it before them.", stacklevel=1)
+
+
 def _layers(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[Layer, Rule | None]:
     """Those to route. A rule also reaches components that the backend is not meant for."""
     meant = _meant_for(model, policy)
@@ -84,9 +100,7 @@ def _layers(model: object, policy: Policy, rules: tuple[Rule, ...]) -> dict[Laye
             "attention layers, or call attnsel.attention where attention is written by hand. "
             "If it calls flash-attn, SageAttention or xformers, call attnsel.provide first."
         )
-    for rule in rules:
-        if not any(rule.matches(*each[:2]) for each in spellings.values()):
-            raise rule.unmatched(layer.name for layer in spellings)
+    _require_matches(rules, {layer.name: each[:2] for layer, each in spellings.items()})
     layers = {}
     for layer, (name, short_name, is_meant) in spellings.items():
         first = next((rule for rule in rules if rule.matches(name, short_name)), None)
@@ -175,7 +189,11 @@ def _remove_route(module: nn.Module) -> None:
     if route is not None:
         route.set_policy(None)
         route.after_recompute(
-            lambda: None if route.policy or route.observer else subclass.detach(module)
+            lambda: (
+                None
+                if route.policy or route.observer or route.is_paused
+                else subclass.detach(module)
+            )
         )
 
 
@@ -256,6 +274,22 @@ def use_backend(
 
 
 @contextlib.contextmanager
+def without_backend(model: object) -> Iterator[None]:
+    """Leave a model's attention to torch for one block."""
+    modules = filter(_is_routed, targets.all_modules(targets.components(model)))
+    before = {route: route.setting for route in filter(None, map(subclass.route_of, modules))}
+    for route, setting in before.items():
+        route.settle(setting._replace(policy=None, record=Record()))
+        route.is_paused = True
+    try:
+        yield
+    finally:
+        for route, setting in before.items():
+            route.is_paused = False
+            route.settle(setting)
+
+
+@contextlib.contextmanager
 def observing(
     model: object, observer: Callable[[str, Call, Options, bool], None]
 ) -> Iterator[None]:
@@ -283,13 +317,29 @@ def _record_of(module: nn.Module) -> Record | None:
     return record if has_run or (route.expects_calls and route.is_innermost) else None
 
 
+def _unrouted_parts(model: object) -> Iterator[tuple[str, Record]]:
+    """A denoiser that joined a routed pipeline later."""
+    parts = targets.components(model)
+    routed = {name for name, part in parts.items() if any(map(_is_routed, part.modules()))}
+    if routed and any(map(targets.is_denoiser, routed)):
+        for name in (each for each in parts if each not in routed and targets.is_denoiser(each)):
+            if find_layers(parts[name], name):
+                record = Record()
+                record.not_routed["has no backend; call set_backend again"] = 0
+                yield name, record
+
+
+def _is_routed(module: nn.Module) -> bool:
+    route = subclass.route_of(module)
+    return route is not None and route.policy is not None
+
+
 def report(model: object) -> Report:
     """What has run in each layer since its backend was set, and why not the others."""
-    return Report(
-        {
-            intercept.plain_name(name) or type(module).__name__: record
-            for prefix, part in targets.components(model).items()
-            for name, module in part.named_modules(prefix=prefix)
-            if (record := _record_of(module))
-        }
-    )
+    layers = {
+        intercept.plain_name(name) or type(module).__name__: record
+        for prefix, part in targets.components(model).items()
+        for name, module in part.named_modules(prefix=prefix)
+        if (record := _record_of(module))
+    }
+    return Report(layers | dict(_unrouted_parts(model)))

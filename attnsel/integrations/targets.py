@@ -24,10 +24,14 @@ def components(model: object) -> dict[str, nn.Module]:
     return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
 
 
+def is_denoiser(component: str) -> bool:
+    return not component or bool(_DENOISER.search(component))
+
+
 def denoisers(model: object) -> dict[str, nn.Module]:
     """A named backend is meant for these, and not for text encoders or the VAE."""
     parts = components(model)
-    chosen = {name: part for name, part in parts.items() if not name or _DENOISER.search(name)}
+    chosen = {name: part for name, part in parts.items() if is_denoiser(name)}
     if parts and not chosen:
         raise UsageError(
             f"{type(model).__name__} has no unet or transformer. "

@@ -8,6 +8,7 @@ import torch
 
 from attnsel.adapters import probe, registry
 from attnsel.core.backend import Backend
+from attnsel.core.descriptions import DESCRIPTIONS
 from attnsel.core.errors import Rejection, UsageError
 from attnsel.core.platform import Platform, each_device
 from attnsel.core.spec import CallSpec, MaskKind, MaskSpec, dtype_name
@@ -23,6 +24,8 @@ class BackendInfo:
     label: str
     exact: bool
     rejections: list[Rejection]
+    description: str
+    """One sentence, for a menu."""
 
     @property
     def available(self) -> bool:
@@ -114,9 +117,13 @@ def check(
     return rejections_of_all(registry.parse_names(backend), spec, platform)
 
 
-def backends() -> list[BackendInfo]:
-    """Every backend and whether this machine can run it. This imports the optional packages."""
+def backends(*, training: bool = False, dtype: torch.dtype | None = None) -> list[BackendInfo]:
+    """Every backend, and whether this machine can run it so. This imports the optional packages."""
+    spec = declared_spec(dtype, None, None, training)
     return [
-        BackendInfo(each.name, each.label, each.exact, _on_any_device(each, None, CallSpec()))
+        BackendInfo(
+            *(each.name, each.label, each.exact, _on_any_device(each, None, spec)),
+            DESCRIPTIONS.get(each.name, f"{each.label}, which this program registered."),
+        )
         for each in registry.all_backends()
     ]

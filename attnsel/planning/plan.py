@@ -45,6 +45,8 @@ class Choice:
     why_dense: str = ""
     """Under `Sparse`."""
     max_error: float | None = None
+    seconds: tuple[float, float] = (0.0, 0.0)
+    """Of a call on this backend and on torch's default, if both were timed."""
 
 
 choice_of = functools.lru_cache(maxsize=1024)(Choice)
@@ -174,7 +176,10 @@ class Planner:
                     continue
                 source = ": ".join(filter(None, [candidate.kernel.source, candidate.kernel.detail]))
                 reasons = (tuple(dict.fromkeys(skipped)), measured, self._why_dense)
-                choice = choice_of(candidate.backend.name, source, *reasons, candidate.max_error)
+                seconds = offer.seconds.get(candidate.label, (0.0, 0.0))
+                choice = choice_of(
+                    candidate.backend.name, source, *reasons, candidate.max_error, seconds
+                )
                 return Plan(run, choice, self._spec, candidate, lasting)
         raise self._refusal(skipped)
 

@@ -122,6 +122,11 @@ def requested_names(choice: BackendChoice) -> tuple[str, ...]:
     return names if is_blank(text) else _override(text)
 
 
+def require_no_override(user: str) -> None:
+    if not is_blank(os.environ.get(VARIABLE, "")):
+        raise UsageError(f"{VARIABLE} would replace every backend of {user}. Unset it.")
+
+
 def _setting(variable: str, meanings: dict[str, _T], default: _T, choices: str) -> _T:
     text = os.environ.get(variable, "")
     setting = text.strip(string.whitespace + "\"'").lower()

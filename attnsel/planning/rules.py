@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from attnsel.adapters import registry
+from attnsel.core import rule_text
 from attnsel.core.errors import UsageError, nearest
 from attnsel.core.names import is_blank
 from attnsel.core.sparse import Sparse, options_in
@@ -17,7 +17,7 @@ from attnsel.core.text import family
 from attnsel.planning.policy import BackendChoice, announce
 
 Rules = Mapping[str, BackendChoice] | None
-VARIABLE = "ATTNSEL_RULES"
+VARIABLE = rule_text.VARIABLE
 
 
 def _loosely(text: str) -> str:
@@ -48,19 +48,13 @@ class Rule(NamedTuple):
 
 
 def parse_rules(text: str, origin: str) -> dict[str, tuple[str, ...]]:
-    """From glob=backend, with a semicolon or a new line between rules."""
-    rules: dict[str, tuple[str, ...]] = {}
-    for part in filter(None, re.split(r"[;\n]", re.sub(r"""["']|[^\S\n]""", "", text))):
-        pattern, _, backend = part.rpartition("=")
-        if not pattern:
-            raise UsageError(f"{part!r}{origin} is not a rule. Write *.attn2=sdpa;*audio*=fp32.")
-        rules.setdefault(pattern, registry.parse_names(backend, origin))
-    return rules
+    rules = rule_text.split(text, origin)
+    return {pattern: registry.parse_names(backend, origin) for pattern, backend in rules.items()}
 
 
 @functools.cache
 def _from_variable(text: str) -> tuple[Rule, ...]:
-    parsed = parse_rules("".join(text.split()), f" in {VARIABLE}")
+    parsed = parse_rules(text, f" in {VARIABLE}")
     rules = [Rule(pattern, names, True) for pattern, names in parsed.items()]
     announce(VARIABLE, ";".join(f"{r.pattern}={','.join(r.names)}" for r in rules), "rules")
     return tuple(rules)

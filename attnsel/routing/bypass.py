@@ -17,7 +17,7 @@ from torch import nn
 
 from attnsel.compat import intercept, ops, stack, state
 from attnsel.compat.intercept import is_compiling_frames
-from attnsel.dispatch.report import Record
+from attnsel.dispatch.record import Record
 from attnsel.routing import discovery, packages
 from attnsel.routing.intercept import this_thread
 from attnsel.routing.mode import is_inside_layer

@@ -6,7 +6,7 @@ import torch
 
 from attnsel.compat import intercept
 from attnsel.core.respelling import respelled
-from attnsel.dispatch.report import IDLE, Record, not_routed_message
+from attnsel.dispatch.record import IDLE, Record, not_routed_message
 from attnsel.routing.intercept import count_traced_call
 from attnsel.routing.mode import LayerMode
 from attnsel.routing.route import Route

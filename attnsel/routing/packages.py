@@ -15,7 +15,7 @@ from attnsel.compat import intercept
 from attnsel.core.import_hook import Execute, ImportHook
 from attnsel.core.names import PROVIDED
 from attnsel.core.respelling import PYTHON, Respelling, respelled
-from attnsel.dispatch.report import Record
+from attnsel.dispatch.record import Record
 
 _PACKAGES = (
     "flash_attn",

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +18,9 @@ from attnsel.core.call import Call
 from attnsel.core.errors import UsageError
 from attnsel.core.respelling import COMMAND_LINE
 from attnsel.dispatch.context import context_of
-from attnsel.dispatch.report import Record, Report
+from attnsel.dispatch.gain import gain_of
+from attnsel.dispatch.record import Record
+from attnsel.dispatch.report import Report
 from attnsel.dispatch.run import attend
 from attnsel.dispatch.trainable import Trainable
 from attnsel.planning import rules
@@ -25,6 +30,9 @@ from attnsel.routing import compiled, entry, packages
 from attnsel.routing.route import Route
 
 _NO_MODULE, _COMPILED = "(outside any module)", "(compiled code)"
+_ATTENTION = re.compile("attn|attention", re.IGNORECASE)
+_SOFTMAXES_WATCHED = 5000  # many passes of any model
+_PASSES_TO_JUDGE = 3
 _uncompiled_sdpa = torch.compiler.disable(lambda *args, **kwargs: ops.SDPA(*args, **kwargs))
 
 
@@ -38,6 +46,10 @@ def _callers() -> Iterator[nn.Module | None]:
             yield None
         elif isinstance(caller := stack.self_of(frame), nn.Module):
             yield caller
+
+
+def _is_torchs(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.nn.")
 
 
 def _traced(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -58,7 +70,10 @@ def _refuse_rules(*_: object) -> NoReturn:
 class WholeProcess:
     """A layer is the innermost module on the stack, and is named within the outermost."""
 
-    def __init__(self, backend: BackendChoice, **options: Any) -> None:
+    def __init__(
+        self, backend: BackendChoice, after_call: Callable[[], None], **options: Any
+    ) -> None:
+        self._after_call = after_call
         self._policy = requested_policy(backend, **options)
         self._rules = rules.requested_rules(None)
         self._trainables = weakref.WeakKeyDictionary[nn.Module, Trainable]()
@@ -66,6 +81,7 @@ class WholeProcess:
         self._checkpointed = weakref.WeakKeyDictionary[object, Route]()
         self._records: dict[str, Record] = {}
         self._warned: set[str] = set()
+        self._softmaxes = 0
         self._matched: set[rules.Rule] = set()
         self._no_module, self._compiled = nn.Module(), nn.Module()
         self._add_route(self._no_module, _NO_MODULE)
@@ -82,6 +98,7 @@ class WholeProcess:
         self._matched.update(matching)
         route.set_policy(with_names(self._policy, matching[0].names) if matching else self._policy)
         route.is_routed_from_the_start, route.respelling = True, COMMAND_LINE
+        route.after_call = self._after_call
         route.record = self._records.setdefault(name, Record(self._warned))
         return route
 
@@ -119,6 +136,18 @@ class WholeProcess:
         route = self._route()
         packages.note_direct_call(route.record, route.name, module, function, COMMAND_LINE)
 
+    def _note_softmax(self, scores: torch.Tensor) -> None:
+        """Attention that is written by hand has no other mark."""
+        self._softmaxes += 1
+        if self._softmaxes > _SOFTMAXES_WATCHED or scores.dim() < 3:
+            return
+        caller = next(each for each in stack.frames(sys._getframe(2)) if not _is_torchs(each))
+        layer = next(filter(None, _callers()), self._no_module)
+        if _ATTENTION.search(f"{type(layer).__name__} {caller.f_code.co_name}"):
+            route, fix = self._route(), "Choose SDPA in the program's attention setting."
+            route.record.note_not_routed(route.name, "computes attention by hand", fix)
+            self._after_call()
+
     def start(self) -> None:
         torch.backends.mha.set_fastpath_enabled(False)  # that path never calls SDPA
         compiled.route_of_no_layer = self._routes[self._compiled]
@@ -126,6 +155,7 @@ class WholeProcess:
             compiled.route_of_no_layer.observer = _refuse_rules
         entry.route_of_no_layer = self._route
         intercept.intercept_everywhere(self._intercepted, _traced)
+        intercept.watch_softmax(self._note_softmax)
         packages.watch_imports(self._note_package)
 
     def stop(self) -> None:
@@ -144,3 +174,12 @@ class WholeProcess:
             return ""
         unmatched = (rule.unmatched(records) for rule in self._rules if rule not in self._matched)
         return "\n".join(map(str, [Report(records), *unmatched]))
+
+    def verdicts(self, skip: Container[str]) -> Iterator[tuple[str, str]]:
+        """What each model has gained, once it has made a few passes."""
+        models = defaultdict(list)
+        for name, record in self._records.items():
+            models[name.partition(".")[0]].append(record)
+        for model in (each for each in models if each not in skip):
+            if (found := gain_of(models[model])).passes >= _PASSES_TO_JUDGE:
+                yield model, str(found)

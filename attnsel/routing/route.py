@@ -15,7 +15,7 @@ from attnsel.adapters import registry
 from attnsel.core.errors import UsageError
 from attnsel.core.names import AUTOMATIC
 from attnsel.dispatch.caller import Caller
-from attnsel.dispatch.report import Record
+from attnsel.dispatch.record import Record
 from attnsel.planning.policy import Policy
 from attnsel.routing import counters
 from attnsel.routing.switch import Switch
@@ -57,6 +57,8 @@ class Setting(NamedTuple):
 class Route(Caller):
     is_routed_from_the_start = chooses_in_place = False
     wrapper: Wrapper | None = None
+    is_paused = False
+    """It has no policy for now, and will get its own back."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(name, module)

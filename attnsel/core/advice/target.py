@@ -22,6 +22,7 @@ _OLDEST_TORCH = "2.7"
 _ALSO_PUBLISHED_AS = {"triton": ("triton-windows", "pytorch-triton")}
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _ASSUMED_GLIBC = 35  # of a Linux machine that is only described: Ubuntu 22.04's
+PROVIDED_BY = "attnsel.provide"
 OS_NAMES = {"windows": "Windows", "linux": "Linux", "darwin": "macOS"}
 
 
@@ -54,14 +55,16 @@ def too_old(torch: Version | None) -> str | None:
     )
 
 
+def real_versions(name: str) -> list[str]:
+    """Of the distributions of that name, without the one that `provide` declares."""
+    found = importlib.metadata.distributions(name=name)
+    return [each.version for each in found if each.read_text("INSTALLER") != PROVIDED_BY]
+
+
 @functools.cache
 def installed_version(distribution: str) -> str | None:
-    for name in (distribution, *_ALSO_PUBLISHED_AS.get(distribution, ())):
-        try:
-            return importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return None
+    names = (distribution, *_ALSO_PUBLISHED_AS.get(distribution, ()))
+    return next((version for name in names for version in real_versions(name)), None)
 
 
 def installed_torch() -> tuple[Version | None, str | None]:

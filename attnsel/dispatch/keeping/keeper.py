@@ -18,7 +18,7 @@ from attnsel.compat import state
 from attnsel.core.call import Call, Result, Run
 from attnsel.core.keeping import KeepOutputs
 from attnsel.dispatch.keeping import fingerprint, host, worth
-from attnsel.dispatch.report import Record
+from attnsel.dispatch.record import Record
 from attnsel.masks import convert
 from attnsel.masks.segments import Segments
 from attnsel.planning import autograd

@@ -21,6 +21,18 @@ class SeqLenInfo:
     seqstart_py: list[int]
     seqlen_py: list[int]
 
+    @property
+    def seqstart(self) -> torch.Tensor:
+        return torch.tensor(self.seqstart_py, dtype=torch.int32)
+
+    @property
+    def max_seqlen(self) -> int:
+        return max(self.seqlen_py)
+
+    def spans(self) -> list[slice]:
+        pairs = zip(self.seqstart_py, self.seqlen_py, strict=False)
+        return [slice(start, start + length) for start, length in pairs]
+
     @classmethod
     def of(cls, lengths: Iterable[int], padding: int | None = None) -> SeqLenInfo:
         lengths = [int(each) for each in lengths]
@@ -33,10 +45,42 @@ class AttentionBias:
         """It holds no tensor."""
         return self
 
+    def _blocks(self, rows: int, keys: int) -> Iterable[tuple[slice, slice]]:
+        if hasattr(self, "q_seqinfo") and hasattr(self, "k_seqinfo"):
+            return zip(self.q_seqinfo.spans(), self.k_seqinfo.spans(), strict=True)
+        return [(slice(0, rows), slice(0, keys))]
+
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu"
+    ) -> torch.Tensor:
+        """As floats to add."""
+        kind, seen = type(self).__name__, torch.zeros(*shape[-2:], dtype=torch.bool, device=device)
+        for rows, keys in self._blocks(*shape[-2:]):
+            block = seen[rows, keys].fill_(True)
+            if "BottomRight" in kind or "WithOffset" in kind:
+                block.tril_(block.shape[1] - block.shape[0])
+            elif "Causal" in kind or "Triangular" in kind:
+                block.tril_()
+        return seen.to(dtype).log().expand(*shape)
+
 
 class LowerTriangularMask(AttentionBias):
     def __init__(self, device: object = None) -> None:
         pass
+
+    def add_bias(self, bias: torch.Tensor) -> LowerTriangularMaskWithTensorBias:
+        return LowerTriangularMaskWithTensorBias(bias)
+
+
+class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
+    def __init__(self, bias: torch.Tensor) -> None:
+        self._bias = bias
+
+    def to(self, device: Any) -> LowerTriangularMaskWithTensorBias:
+        return LowerTriangularMaskWithTensorBias(self._bias.to(device))
+
+    def materialize(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return super().materialize(*args, **kwargs) + self._bias
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):

@@ -147,6 +147,25 @@ def _flash_attn_forward(
     return *found, q.new_zeros(2, dtype=torch.int64)
 
 
+def _flash_attn_varlen_forward(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int = -1, window_size_right: int = -1, softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None, return_softmax: bool = False,
+    block_table: torch.Tensor | None = None, leftpad_k: torch.Tensor | None = None,
+    seqused_k: torch.Tensor | None = None, zero_tensors: bool = False,
+) -> tuple[torch.Tensor, ...]:  # fmt: skip
+    if dropout_p or return_softmax or leftpad_k is not None or seqused_k is not None:
+        what = "dropout_p, return_softmax, leftpad_k or seqused_k here"
+        calls.refuse(_NAME, what, "Call flash_attn_varlen_func.")
+    found = flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, softmax_scale, causal,
+        (window_size_left, window_size_right), softcap, alibi_slopes, False, True, block_table,
+    )  # fmt: skip
+    return *found, q.new_zeros(2, dtype=torch.int64)
+
+
 def flash_attn_with_kvcache(*_: object, **__: object) -> NoReturn:
     calls.refuse(_NAME, "flash_attn_with_kvcache", "Install flash-attn, or call flash_attn_func.")
 

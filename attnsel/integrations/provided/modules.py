@@ -11,14 +11,19 @@ import importlib.machinery
 import importlib.util
 import sys
 import types
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
+
+import torch
 
 from attnsel.adapters import real_modules
 from attnsel.core import names
+from attnsel.core.import_hook import Execute, ImportHook
 from attnsel.integrations.provided import (
     attn_bias,
     bert_padding,
+    finder,
     flash_attn,
+    rotary,
     sageattention,
     xformers,
 )
@@ -42,7 +47,7 @@ _FLASH = _of(
     *("flash_attn_varlen_func", "flash_attn_varlen_qkvpacked_func"),
     "flash_attn_varlen_kvpacked_func",
 )
-_FLASH_FORWARD = _of(flash_attn, "_flash_attn_forward")
+_FLASH_FORWARD = _of(flash_attn, "_flash_attn_forward", "_flash_attn_varlen_forward")
 _FLASH_OTHERS = _of(flash_attn, "flash_attn_with_kvcache", "_flash_attn_backward") | {
     "_wrapped_flash_attn_forward": flash_attn._flash_attn_forward,
     "_wrapped_flash_attn_backward": flash_attn._flash_attn_backward,
@@ -53,8 +58,9 @@ _SAGE = _of(
     *("sageattn", "sageattn_varlen", "sageattn_qk_int8_pv_fp16_triton"),
     *("sageattn_qk_int8_pv_fp16_cuda", "sageattn_qk_int8_pv_fp8_cuda_sm90"),
 ) | {"sageattn_qk_int8_pv_fp8_cuda": sageattention.sageattn_qk_int8_pv_fp16_cuda}
-_XFORMERS = _of(xformers, "memory_efficient_attention")
-_BIASES = _of(attn_bias, "AttentionBias", *xformers.MASKS)
+_XFORMERS = _of(xformers, "memory_efficient_attention", "memory_efficient_attention_forward")
+_BIASES = _of(attn_bias, "AttentionBias", *xformers.MASKS, "LowerTriangularMaskWithTensorBias")
+_XFORMERS_OTHERS = _BIASES | {"unbind": torch.unbind} | dict.fromkeys(xformers.OPS, (None, None))
 
 # Parents first. Programs choose a flash_attn signature by its version, so that is ours too.
 _MODULES = {
@@ -64,10 +70,26 @@ _MODULES = {
     "sageattention": _Module(_SAGE, {"__version__": sageattention.VERSION}),
     "sageattention.core": _Module(_SAGE, {}),
     "xformers": _Module({}, {"__version__": xformers.VERSION}),
-    "xformers.ops": _Module(_XFORMERS, _BIASES),
-    "xformers.ops.fmha": _Module(_XFORMERS, _BIASES),
+    "xformers.ops": _Module(_XFORMERS, _XFORMERS_OTHERS),
+    "xformers.ops.fmha": _Module(_XFORMERS, _XFORMERS_OTHERS),
     "xformers.ops.fmha.attn_bias": _Module({}, _BIASES),
 }
+_VERSIONS = {"flash_attn": flash_attn, "sageattention": sageattention, "xformers": xformers}
+_IF_ABSENT: dict[str, finder.Members] = {
+    "flash_attn.layers.rotary": _of(rotary, "apply_rotary_emb", "rotate_half")
+    | {"apply_rotary_emb_func": rotary.apply_rotary_emb},
+    "flash_attn.ops.triton.rotary": _of(rotary, "apply_rotary"),
+}
+
+
+def _no_attribute(module: str, name: str) -> NoReturn:
+    raise AttributeError(finder.lacks(f"{module}.{name}"))
+
+
+def _trust_flash_attn(execute: Execute, module: types.ModuleType) -> None:
+    """transformers also asks for a GPU, which the provided functions do not need."""
+    execute(module)
+    vars(module)["is_flash_attn_2_available"] = lambda *_, **__: True
 
 
 def _folders(name: str) -> list[str]:
@@ -84,7 +106,7 @@ def _install(name: str, real: types.ModuleType | None) -> None:
     module, (replaced, missing) = types.ModuleType(name), _MODULES[name]
     vars(module).update(missing | (vars(real) if real else {}) | replaced)
     if real is None:
-        # With a spec and no distribution, diffusers and transformers take the package for absent.
+        vars(module)["__getattr__"] = functools.partial(_no_attribute, name)
         module.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
         module.__path__ = _folders(name)
     else:
@@ -108,3 +130,9 @@ def provide(*packages: str) -> None:
     for name, real in {name: real_modules.hide(name) for name in new}.items():
         _install(name, real)
         discovery.add_attention_names(n for n in _MODULES[name].replaced if n.startswith(FUNCTIONS))
+    for package in (each for each in wanted if each in new):
+        sys.meta_path.insert(0, finder.Versions(package, _VERSIONS[package].VERSION))
+        sys.meta_path.append(finder.OtherModules(package, _IF_ABSENT))
+    if "flash_attn" in new:
+        is_wanted = "transformers.utils.import_utils".__eq__
+        sys.meta_path.insert(0, ImportHook(is_wanted, _trust_flash_attn))

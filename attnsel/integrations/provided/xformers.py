@@ -26,6 +26,8 @@ MASKS = {
     "BlockDiagonalPaddedKeysMask": {},
     "BlockDiagonalCausalWithOffsetPaddedKeysMask": _BOTTOM_RIGHT,
 }
+OPS = [f"MemoryEfficientAttention{each}Op" for each in ("", "Cutlass", "FlashAttention")]
+"""Names for `op`, which here leave the choice to attnsel."""
 
 
 def _segments(starts_q: list[int], starts_k: list[int]) -> Segments:
@@ -103,7 +105,9 @@ def memory_efficient_attention(
         raise UsageError(f"Pass [batch, length, heads, dim], or 3 or 5 dims for all. Got {shapes}.")
     options: dict[str, Any] = {"dropout_p": p, "scale": scale}
     kind = type(attn_bias).__name__
-    if kind in MASKS:
+    if kind == "LowerTriangularMaskWithTensorBias":
+        options.update(_TOP_LEFT, attn_mask=_bias(attn_bias._bias, query))
+    elif kind in MASKS:
         options.update(MASKS[kind])
     elif isinstance(attn_bias, torch.Tensor) and "Mask" not in kind:  # once, masks were tensors
         options["attn_mask"] = _bias(attn_bias, query)
@@ -117,3 +121,8 @@ def memory_efficient_attention(
     else:
         out = calls.dense(q, k, v, heads_first=False, **options)[0]
     return out.view(*query.shape[:-1], value.shape[-1]).to(output_dtype or out.dtype)
+
+
+def memory_efficient_attention_forward(*args: Any, **kwargs: Any) -> torch.Tensor:
+    with torch.no_grad():
+        return memory_efficient_attention(*args, **kwargs)

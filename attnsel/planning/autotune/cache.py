@@ -10,7 +10,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 import secrets
 import signal
 import time
@@ -18,12 +17,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from attnsel.core.errors import Rejection
+from attnsel.core.folders import cache_folder
 
 FORMAT = 1
-VARIABLE = "ATTNSEL_CACHE_DIR"
 # A process that is killed outright looks like a crash, so one marker alone does not last.
 _SECONDS_FOR_ONE_MARKER = 24 * 3600
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
@@ -34,14 +32,9 @@ class DeviceLostError(RuntimeError):
     """A candidate left the GPU unusable for the rest of this process."""
 
 
-def folder() -> Path:
-    chosen = os.environ.get(VARIABLE, "").strip().strip("\"'").strip()
-    return Path(os.path.expanduser(chosen or platformdirs.user_cache_dir("attnsel", False)))
-
-
 def _path(*key: object) -> Path:
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-    return folder() / f"measurements-{FORMAT}" / digest[:24]
+    return cache_folder() / f"measurements-{FORMAT}" / digest[:24]
 
 
 def _is_duration(value: object) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import os
 import platform as host
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from attnsel.adapters.probe import hardware_of
+from attnsel.core.advice.target import real_versions
 from attnsel.core.spec import CallSpec
 from attnsel.masks.padding import nearest_power_of_two
 
@@ -76,7 +76,7 @@ def title(spec: CallSpec) -> str:
 @functools.cache
 def _versions() -> dict[str, str]:
     names = ("attnsel", "triton", "triton-windows")
-    return {n: each.version for n in names for each in importlib.metadata.distributions(name=n)}
+    return {name: version for name in names for version in real_versions(name)}
 
 
 def machine(spec: CallSpec) -> dict[str, object]:

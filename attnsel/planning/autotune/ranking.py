@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import sys
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 
 from attnsel.adapters.probe import hardware_of, installed_version, probe, probe_package
-from attnsel.compat import state
+from attnsel.compat import ops, state
 from attnsel.core.backend import Backend, usual_budget
 from attnsel.core.cache import BoundedCache
 from attnsel.core.call import Call
@@ -47,6 +49,8 @@ class Ranking(NamedTuple):
     """The timings, for the report."""
     lasting: bool = True
     """False if a passing state, such as a lack of memory, had a say."""
+    seconds: Mapping[str, tuple[float, float]] = MappingProxyType({})
+    """By label: this call's time on that candidate, and on torch's default."""
 
 
 @dataclass
@@ -57,6 +61,8 @@ class _Timings:
     dropped: list[Rejection]
     text: str
     tries_left: int
+    operations: int
+    """Of the call that was timed."""
     first_shapes: set[Hashable] = field(default_factory=set)
 
 
@@ -138,7 +144,24 @@ def _measure(candidates: list[Candidate], call: Call, spec: CallSpec, tries: int
         logging.getLogger("attnsel").warning(message, taken, key.title(spec), winner)
     times = ", ".join(f"{each.name} {1e3 * seconds[each.label]:.3g}" for each in order)
     text = f"{key.title(spec)}: {times} ms" if times else ""
-    return _Timings(seconds, benchmark.dropped, text, tries if benchmark.ran_out_of_memory else 0)
+    tries = tries if benchmark.ran_out_of_memory else 0
+    return _Timings(seconds, benchmark.dropped, text, tries, spec.operations)
+
+
+def _beside_default(
+    candidates: list[Candidate], timings: _Timings, spec: CallSpec
+) -> dict[str, tuple[float, float]]:
+    """Scaled to this call's size, in steps of 4%, so that near lengths share one `Choice`."""
+    kernel = ops.torch_choice(spec, masked=spec.mask is not None or spec.mask_read)
+    names = ("sdpa", kernel, f"sdpa_{kernel}")
+    default = [
+        each for each in candidates if each.strategy == "mask" and each.backend.name in names
+    ]
+    if not default:
+        return {}
+    scale = 2 ** (round(16 * math.log2(spec.operations / timings.operations)) / 16)
+    theirs = timings.seconds[default[0].label] * scale
+    return {each.label: (timings.seconds[each.label] * scale, theirs) for each in candidates}
 
 
 def rank(call: Call, spec: CallSpec, name: str) -> Ranking:
@@ -172,4 +195,5 @@ def rank(call: Call, spec: CallSpec, name: str) -> Ranking:
         return seconds[candidate.label] + SECONDS_FOR_NEW_LENGTHS * meets_new_lengths
 
     order = sorted((each for each in candidates if each.label in seconds), key=cost)
-    return Ranking(order, skipped + timings.dropped, timings.text, not timings.tries_left)
+    compared = _beside_default(order, timings, spec)
+    return Ranking(order, skipped + timings.dropped, timings.text, not timings.tries_left, compared)

@@ -35,7 +35,8 @@ class Program(NamedTuple):
         path = Path(self.target)
         if not self.is_module and not path.exists():
             raise UsageError(
-                f"There is no script {self.target!r}. For a module, put -m before its name."
+                f"There is no script {self.target!r}, and no such command. "
+                "For a module, put -m before its name."
             )
         # Python put our own folder first, except under -I, -P or an embedded Python's ._pth file.
         ours = 0 if sys.flags.isolated or getattr(sys.flags, "safe_path", False) else 1

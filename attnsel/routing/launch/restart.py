@@ -1,4 +1,4 @@
-"""Keeping the routing when a script replaces its own process, as ComfyUI's manager does."""
+"""Keeping the routing when an embedded Python replaces its process, as ComfyUI's manager does."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ def _routed(words: list[str], launcher: Sequence[str]) -> list[str] | None:
     return None
 
 
-def follow_restarts(options: Sequence[str], before_exec: Callable[[str], None]) -> None:
-    """Wrap the two functions in which every `os.exec*` ends. `before_exec` gets a warning."""
+def follow_restarts(options: Sequence[str], warn: Callable[[str], None]) -> None:
+    """Wrap the two functions in which every `os.exec*` ends."""
     process, launcher = os.getpid(), ["-m", "attnsel", "run", *options]
 
     def following(execute: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,8 +44,8 @@ def follow_restarts(options: Sequence[str], before_exec: Callable[[str], None]) 
             if os.getpid() == process and (isinstance(path, int) or os.path.exists(path)):
                 words = [os.fsdecode(each) for each in argv]
                 routed = _routed(words, launcher) if _is_this_python(path) else None
-                warning = f"The script now becomes {words[0]}, whose attention is not routed."
-                before_exec("" if routed else warning)
+                if routed is None:
+                    warn(f"attnsel: the script now becomes {words[0]}, which is not routed.")
                 argv = routed or argv
             return execute(path, argv, *args, **kwargs)
 

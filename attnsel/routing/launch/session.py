@@ -1,115 +1,131 @@
-"""When routing starts, and when the report is printed."""
+"""When routing starts, and when the user hears of it."""
 
 from __future__ import annotations
 
 import atexit
+import importlib.abc
 import importlib.util
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from attnsel.core import budget, keeping, names
 from attnsel.core.errors import AttnselError, listed
+from attnsel.routing.launch.log import ReportFile, is_first_rank, say
 from attnsel.routing.launch.restart import follow_restarts
+from attnsel.routing.launch.settings import Settings
 from attnsel.routing.launch.torch_import import ImportsTorch, after_torch, not_loading
 
 if TYPE_CHECKING:
     from attnsel.routing.process import WholeProcess
 
 _NOTHING_ROUTED = (
-    "No call to scaled_dot_product_attention was routed. Child processes are not: "
-    "put the launcher first, as in `torchrun -m attnsel run train.py`. "
-    "A model that the script gave to set_backend keeps that backend and its own "
-    "report; ATTNSEL_BACKEND overrides it."
+    "No call to scaled_dot_product_attention was routed. If the program has an attention "
+    "setting, choose SDPA there. A model that it gave to set_backend keeps that backend and its "
+    "own report; ATTNSEL_BACKEND overrides it."
 )
-
-
-def _say(text: str) -> None:
-    print(f"{text}\n", end="", file=sys.stderr, flush=True)  # in one piece among ranks
-
-
-def _exit(error: AttnselError) -> NoReturn:
-    """Not an ordinary exception, which the script might catch and run on unrouted."""
-    _say(f"attnsel: {error}")
-    raise SystemExit(2)
-
-
-class Flags(NamedTuple):
-    """As they were typed."""
-
-    max_error: str
-    keep_outputs: str
-
-    def parsed(self) -> dict[str, Any]:
-        """Those that were given. It also raises for a bad variable, before the script starts."""
-        budget.parse_max_error(os.environ.get(budget.VARIABLE, ""), budget.VARIABLE)
-        keeping.parse_keep_outputs(os.environ.get(keeping.VARIABLE, ""), f" in {keeping.VARIABLE}")
-        found = {
-            "max_error": budget.parse_max_error(self.max_error, "--max-error"),
-            "keep_outputs": keeping.parse_keep_outputs(self.keep_outputs, " in --keep-outputs"),
-        }
-        return {name: value for name, value in found.items() if value is not None}
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0  # seconds between two looks at the report
 
 
 class Session:
-    def __init__(
-        self, backend: str, flags: Flags, packages: Sequence[str], provide: Callable[..., None]
-    ) -> None:
-        self._options = flags.parsed()
-        self._backend, self._process, self._provide = backend, os.getpid(), provide
-        self._packages = names.parse_packages(packages) if packages else ()
-        self._routing: WholeProcess | None = None
+    """The routing of one process.
 
-    def open(self) -> None:
-        """Raises for all that can be refused without torch."""
+    `is_named` is for the script that `attnsel run` was given, which ends rather than run unrouted.
+    Any other process runs on, and says nothing unless it has attention.
+    """
+
+    def __init__(self, settings: Settings, is_named: bool, provide: Callable[..., None]) -> None:
+        self._settings, self._is_named, self._provide = settings, is_named, provide
+        self._process, self._file = os.getpid(), ReportFile(settings.run)
+        self._routing: WholeProcess | None = None
+        self._next_look, self._pause = 0.0, _FIRST_PAUSE
+        self._judged: set[str] = set()
+
+    def open(self) -> list[importlib.abc.MetaPathFinder]:
+        """Raises for all that can be refused without torch. Gives the finders that wait for it."""
+        finders: list[importlib.abc.MetaPathFinder] = []
         if "torch" in sys.modules:
             self._start()
         else:
-            self._require_known_names()
-            if importlib.util.find_spec("torch") is None:
+            self._settings.require_known_values()
+            if self._is_named and importlib.util.find_spec("torch") is None:
                 raise not_loading(ModuleNotFoundError("No module named 'torch'"))
-            sys.meta_path[:0] = [after_torch(self._start, _exit), ImportsTorch(self._packages)]
+            on_failure = self._fail if self._is_named else None
+            finders = [after_torch(self._start, on_failure), ImportsTorch(self._settings.provide)]
+            sys.meta_path[:0] = finders
         atexit.register(self._report)  # after the script's threads and its traceback
-        others = [f"--provide={each}" for each in self._packages]
-        others += [f"--{name.replace('_', '-')}={value}" for name, value in self._options.items()]
-        follow_restarts(["--backend", "".join(self._backend.split()), *others], self._before_exec)
+        if self._is_named:
+            self._watch_for_the_end()
+        return finders
+
+    def _watch_for_the_end(self) -> None:
+        if sys.flags.ignore_environment:  # an embedded Python, which PYTHONPATH does not reach
+            follow_restarts(self._settings.as_flags(), say)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_sigterm)
             if sys.platform != "win32":
                 os.register_at_fork(after_in_child=self._leave_sigterm_alone)
 
-    def _require_known_names(self) -> None:
-        names.parse(self._backend, names.BUILT_IN)
-        if not names.is_blank(override := os.environ.get(names.VARIABLE, "")):
-            names.parse(override, names.BUILT_IN, f" in {names.VARIABLE}")
+    def _fail(self, error: Exception) -> None:
+        if not self._is_named:
+            return say(f"attnsel: this process is not routed. {error}")
+        atexit.unregister(self._report)
+        say(f"attnsel: {error}")
+        raise SystemExit(2)  # not an ordinary exception, which the script might catch
 
     def _start(self) -> None:
-        from attnsel.routing.process import WholeProcess
-
         try:
-            self._routing = WholeProcess(self._backend, **self._options)
-            self._routing.start()
-            if self._packages:
-                self._provide(*self._packages)
-        except AttnselError as error:
-            _exit(error)
-        provided = f", and providing {listed(self._packages)}" if self._packages else ""
-        _say(f"attnsel: routing attention to {self._routing}{provided}.")
+            from attnsel.routing.process import WholeProcess
+
+            routing = WholeProcess(self._settings.backend, self._look, **self._settings.options)
+            routing.start()
+            self._routing = routing
+            if self._settings.provide:
+                self._provide(*self._settings.provide)
+        except Exception as error:
+            if self._is_named and not isinstance(error, AttnselError):
+                raise
+            self._fail(error)
+        if self._is_named:
+            self._announce()
+
+    def _announce(self) -> None:
+        packages = self._settings.provide
+        provided = f", and providing {listed(packages)}" if packages else ""
+        say(f"attnsel: routing attention to {self._routing}{provided}.")
+
+    def _look(self) -> None:
+        """After each routed call. Now and then it saves the report, and says what was gained."""
+        if time.monotonic() < self._next_look or self._routing is None:
+            return
+        is_first, self._next_look = not self._next_look, time.monotonic() + self._pause
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._file.write(self._routing.summary())
+        if not is_first_rank():
+            return
+        if is_first and not self._is_named:
+            self._announce()
+        for model, verdict in self._routing.verdicts(skip=self._judged):
+            self._judged.add(model)
+            say(f"attnsel: {model}: {verdict} The report is kept in {self._file.path}")
 
     def _report(self) -> None:
-        if os.getpid() == self._process:
-            rank = f", rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-            summary = self._routing and self._routing.summary()
-            print(end="", flush=True)
-            _say(f"\nattnsel report{rank}\n{summary or _NOTHING_ROUTED}")
-
-    def _before_exec(self, warning: str) -> None:
-        if self._routing is not None and self._routing.summary():
-            self._report()
-        if warning:
-            _say(f"attnsel: {warning}")
+        if os.getpid() != self._process:
+            return
+        summary = self._routing.summary() if self._routing else ""
+        title = "attnsel report" + (f", rank {os.environ['RANK']}" if "RANK" in os.environ else "")
+        print(end="", flush=True)
+        if summary:
+            self._file.write(summary)
+            is_shown = self._is_named or is_first_rank()
+            say(f"\n{title}\n{summary}" if is_shown else f"{title}: {self._file.path}")
+        # After an error, that error is the cause, and should be the last thing on the screen.
+        elif self._is_named and not (
+            hasattr(sys, "last_value") or self._file.has_others_of_its_run()
+        ):
+            say(f"\n{title}\n{_NOTHING_ROUTED}")
 
     def _leave_sigterm_alone(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._on_sigterm:

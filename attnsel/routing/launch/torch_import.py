@@ -18,7 +18,7 @@ def not_loading(error: BaseException) -> UsageError:
 
 
 def after_torch(
-    on_import: Callable[[], None], on_failure: Callable[[UsageError], None]
+    on_import: Callable[[], None], on_failure: Callable[[UsageError], None] | None
 ) -> ImportHook:
     """It calls `on_import` once, before the script's `import torch` returns."""
 
@@ -26,7 +26,9 @@ def after_torch(
         try:
             execute(module)
         except Exception as error:
-            on_failure(not_loading(error))
+            if on_failure is not None:
+                on_failure(not_loading(error))
+            raise
         on_import()
 
     return ImportHook("torch".__eq__, execute_and_start)

@@ -1,0 +1,26 @@
+"""One sentence on each backend, for menus and tooltips."""
+
+DESCRIPTIONS = {
+    "auto": "The fastest kernel that changes nothing in the result.",
+    "fast": "For sampling: may use 8 bits, and checks each call against max_error.",
+    "fast_train": "As fast, and may train in 8 bits too.",
+    "sparse": "For sampling long videos: skips the parts that hardly matter, within max_error.",
+    "sdpa": "What torch would run by itself.",
+    "cudnn": "NVIDIA's kernel, which comes with torch. For RTX 30 cards and later.",
+    "efficient": "torch's kernel for any card, mask and dtype. The same as xformers.",
+    "math": "Slow, and needs much memory. For finding faults.",
+    "fp32": "Slow, and computes in float32. For layers that give black images.",
+    "flash": "FlashAttention 2. On Windows it needs the flash-attn package.",
+    "sdpa_flash": "The FlashAttention 2 inside torch, which Windows builds lack.",
+    "flash3": "FlashAttention 3, for H100 cards. It needs its package.",
+    "flash4": "FlashAttention 4, for the newest data-centre cards. It needs its package.",
+    "xformers": "The xformers package. efficient is the same kernel, with no install.",
+    "flex": "torch's FlexAttention, which compiles before its first call.",
+    "sage": "SageAttention in 8 bits, for sampling. It needs its package.",
+    "sage3": "SageAttention in 4 bits, for sampling on RTX 50 cards. The least accurate.",
+    "kitchen": "comfy-kitchen's 8-bit kernel, for sampling.",
+    "int8": "attnsel's most accurate 8-bit kernel, for sampling. It needs Triton.",
+    "int8_fp8": "attnsel's fastest 8-bit kernel on an H100, for sampling. From RTX 40 cards on.",
+    "int8_full": "attnsel's 8-bit kernel for GeForce cards, for sampling. It needs Triton.",
+    "int8_train": "attnsel's 8-bit kernel for training. It needs Triton.",
+}

@@ -1,0 +1,1 @@
+"""What a Python process loads as it starts, under `attnsel run` or `attnsel enable`."""
