@@ -117,6 +117,35 @@ def test_run(attnsel, tmp_path):
     assert " math " in result.stderr.partition("attnsel report")[2]
 
 
+WITH_A_WORKER = """
+import sys, torch
+from flash_attn import flash_attn_func
+if __name__ == "__main__":
+    for x in torch.utils.data.DataLoader(list(torch.randn(2, 8, 2, 16)), num_workers=1):
+        flash_attn_func(x, x, x)
+    print("arguments", sys.argv[1:])
+"""
+
+
+def test_a_bat_file_with_a_spawned_worker(tmp_path):
+    (tmp_path / "train.py").write_text(WITH_A_WORKER)
+    gui = tmp_path / "my gui.bat"
+    gui.write_text(f'@"{sys.executable}" "%~dp0train.py" %*\n')
+    result = run(ATTNSEL, "run", "--backend", "math", "--provide", "flash_attn", "--", gui, "a&b")
+    assert "arguments ['a&b']" in result.stdout
+    assert " math " in result.stderr.partition("attnsel report")[2]
+
+
+def test_enable_reaches_an_embedded_python_too(embedded):
+    run(ATTNSEL, "enable", "--backend", "math")
+    try:
+        site = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+        result = run(embedded, "-c", site + SCRIPT.replace(", beside", ""))
+    finally:
+        run(ATTNSEL, "disable")
+    assert " math " in result.stderr.partition("attnsel report")[2]
+
+
 def test_a_training_step_is_right_and_a_second_process_reads_its_timings(embedded, tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     local = tmp_path / "Zoë's cache"
@@ -133,6 +162,6 @@ def test_a_training_step_is_right_and_a_second_process_reads_its_timings(embedde
 
 
 def test_the_cache_is_in_the_users_local_folder_by_default():
-    code = "from attnsel.planning.autotune import cache; print(cache.cache_folder())"
+    code = "from attnsel.core.folders import cache_folder; print(cache_folder())"
     folder = Path(run(sys.executable, "-c", code).stdout.strip())
     assert folder == Path(os.environ["LOCALAPPDATA"], "attnsel", "Cache")

@@ -58,7 +58,7 @@ def parse(url: str) -> Wheel | None:
 def _is_recent(wheel: Wheel) -> bool:
     """Publishers still build old flash-attn releases, which have no kernel for RTX 50."""
     is_old = wheel.package == "flash-attn" and Version(wheel.version) < Version("2.7")
-    return not is_old and Version(wheel.torch.lstrip(">=")) >= Version("2.6")
+    return not is_old and Version(wheel.torch.lstrip(">=")) >= Version("2.7")
 
 
 def merged(known: tuple[Wheel, ...], texts: Iterable[str]) -> tuple[Wheel, ...]:

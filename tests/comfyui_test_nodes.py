@@ -7,7 +7,7 @@ import torch
 from comfy.ldm.wan.model import WanModel
 
 import attnsel
-from attnsel.dispatch import sparsity
+from attnsel.adapters import sparse
 
 
 def node(output, **inputs):
@@ -68,7 +68,7 @@ def out_of_memory_once(*args, failures=[torch.OutOfMemoryError("out of memory")]
 
 attnsel.register_backend("x2", scaled_query, exact=False)
 attnsel.register_backend("x2_once_too_large", out_of_memory_once, exact=False)
-sparsity.SHORTEST = 32
+sparse.SHORTEST = 32
 torch.manual_seed(0)
 tiny = WanModel(dim=256, num_heads=2, ffn_dim=64, num_layers=2, operations=comfy.ops.manual_cast)
 weights = {

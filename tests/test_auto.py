@@ -22,6 +22,7 @@ import attnsel
 from attnsel.adapters import int8
 from attnsel.core.backend import Kernel
 from attnsel.core.cache import clear_caches, plans
+from attnsel.core.folders import cache_folder
 from attnsel.core.spec import CallSpec
 from attnsel.planning.autotune import cache, ranking
 from attnsel.planning.candidates import Candidate
@@ -176,7 +177,7 @@ with cache.attempt({{}}, "cudnn"):
     os.kill(os.getpid(), signal.{name})
 """
     assert run_python("-c", program).returncode == -getattr(signal, name)
-    assert list(cache.cache_folder().rglob("*.crashed"))
+    assert list(cache_folder().rglob("*.crashed"))
     assert cache.earlier_crash({}, "cudnn", "cudnn") is None
 
 
@@ -186,7 +187,7 @@ def test_one_crash_bans_for_a_day_and_two_for_good():
             raise cache.DeviceLostError
         gc.collect()  # frees the lock, as the end of the process would
         assert cache.earlier_crash({}, "cudnn", "cudnn")
-        for marker in cache.cache_folder().rglob("*.crashed"):
+        for marker in cache_folder().rglob("*.crashed"):
             os.utime(marker, (time.time() - 2 * 86400,) * 2)
         return cache.earlier_crash({}, "cudnn", "cudnn")
 
@@ -197,14 +198,14 @@ def test_one_crash_bans_for_a_day_and_two_for_good():
 @pytest.mark.parametrize("typed", ['"{}"', "'{}'", ' "{}" \r', "{}\r\n"])
 def test_the_cache_folder_as_users_type_it(typed, tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNSEL_CACHE_DIR", typed.format(tmp_path / "my cache"))
-    assert cache.cache_folder() == tmp_path / "my cache"
+    assert cache_folder() == tmp_path / "my cache"
 
 
 def test_a_measurement_under_way_elsewhere_is_not_taken_for_a_crash():
     with cache.attempt({}, "cudnn"):
-        assert list(cache.cache_folder().rglob("*.crashed"))
+        assert list(cache_folder().rglob("*.crashed"))
         assert cache.earlier_crash({}, "cudnn", "cudnn") is None
-    assert not [path for path in cache.cache_folder().rglob("*") if path.is_file()]
+    assert not [path for path in cache_folder().rglob("*") if path.is_file()]
 
 
 @pytest.mark.parametrize(("unpadded_ms", "keys_seen"), [(4.5, 100), (2, 80)])
@@ -352,7 +353,7 @@ def test_stored_timings_do_not_skip_the_check_on_the_models_tensors(clock):
 def test_a_damaged_cache_is_measured_again_and_mended(clock, damage):
     clock.add("quick", 1)
     run()
-    (path,) = cache.cache_folder().rglob("*.json")
+    (path,) = cache_folder().rglob("*.json")
     path.write_text(damage(path.read_text()))
     assert timed_calls(clock) > 0
     assert timed_calls(clock) == 0
@@ -375,12 +376,12 @@ def test_concurrent_writers_leave_whole_files():
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(write, range(6)))
-    entries = [json.loads(path.read_text()) for path in cache.cache_folder().rglob("*.*")]
+    entries = [json.loads(path.read_text()) for path in cache_folder().rglob("*.*")]
     assert len(entries) == 6 * 30 + 1
 
 
 def test_a_file_of_format_1_opens():
-    path = cache.cache_folder() / "measurements-1" / "4f23ece71762ba500dcf1a9a.json"
+    path = cache_folder() / "measurements-1" / "4f23ece71762ba500dcf1a9a.json"
     path.parent.mkdir(parents=True)
     path.write_text(
         '{"format": 1, "machine": {"device": "A10 (sm86)"}, "kind": {"keys": 4096},'

@@ -1,13 +1,16 @@
 """The nodes against the contract of ComfyUI's hook, without ComfyUI, and `attnsel comfyui`."""
 
+import contextlib
 import copy
 import json
+import shutil
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, error, math_attention, random_qkv, run_python, scaled_query
+from support import DEVICE, ROOT, error, math_attention, random_qkv, run_python, scaled_query
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
@@ -23,16 +26,45 @@ def comfyuis_own(q, *_, **__):
     return torch.zeros_like(q)
 
 
-def optimized_attention(*args, **kwargs):
+class Container:
+    def __init__(self, tensor):
+        self.held = [tensor]
+
+    def take(self):
+        return self.held.pop()
+
+
+def optimized_attention(*args, preferred_attention=None, **kwargs):
     hook = kwargs.get("transformer_options", {}).get(SLOT)
-    if hook is None:
-        return comfyuis_own(*args, **kwargs)
+    if hook is None or "_inside_attn_wrapper" in kwargs:
+        own = getattr(preferred_attention, "function", None) or comfyuis_own
+        return own(*(x.take() if isinstance(x, Container) else x for x in args), **kwargs)
+    if isinstance(args[0], Container):
+        return hook.container_function(*args, **kwargs, _inside_attn_wrapper=True)
     return hook(comfyuis_own, *args, **kwargs, _inside_attn_wrapper=True)
 
 
 class Attention(nn.Module):
     def forward(self, *args, **kwargs):
         return optimized_attention(*args, **kwargs)
+
+
+class HandedAttention(nn.Module):
+    """As in Qwen-Image 2.1, with the checkpoint's entry for it. The recipe's kernel gives ones."""
+
+    def __init__(self, method=None):
+        super().__init__()
+        entry = self.comfy_attention = nn.Module()
+        entry.config, entry.method = method and {"attention": method}, method
+        entry.function = method and (lambda q, *_, **__: torch.ones_like(q))
+
+    def forward(self, function, *args, **kwargs):
+        return function(*args, **kwargs, preferred_attention=self.comfy_attention)
+
+
+class Blocks(nn.ModuleList):
+    def forward(self, *args, **kwargs):
+        return [each(optimized_attention, *args, **kwargs) for each in self]
 
 
 class Model(nn.Module):
@@ -216,8 +248,85 @@ def test_the_menu_holds_what_works_and_other_choices_get_their_reason():
         verdict = AttnselBackend.VALIDATE_INPUTS(each.name)
         assert (each.name in names) == (verdict is True) == each.available
         assert each.available or each.rejections[0].reason in verdict
-    with pytest.raises(attnsel.AttnselError, match="Connect AttnselBackend"):
-        rows(Patcher())
+    assert "bypassed" in AttnselReport().show(Patcher(), None)["result"][0]
+    with pytest.raises(attnsel.AttnselError, match=f"Choose from {', '.join(names)}.$"):
+        with_backend("auto", "*=unheard")
+
+
+INT8, SOL = "comfy_kitchen_int8", "comfy_kitchen_sol"
+
+
+@pytest.mark.parametrize(
+    ("choice", "methods", "kernels"),
+    [
+        (["auto"], [INT8, SOL, None], "recipe recipe exact"),
+        (["fast"], [INT8, SOL, None], "exact recipe exact"),  # these calls are too small for 8 bits
+        (["lossy"], [INT8, SOL, None], "lossy lossy exact"),
+        (["math"], [INT8, SOL, None], "exact exact exact"),
+        (["auto", "0=math;2=lossy"], [INT8, SOL, None], "exact recipe lossy"),
+        (["lossy", "1=math"], [None, None], "lossy exact"),
+    ],
+)
+@pytest.mark.filterwarnings("error:attnsel")
+def test_a_checkpoints_recipe_is_followed_unless_a_rule_says_otherwise(
+    choice, methods, kernels, call
+):
+    patcher = with_backend(*choice, model=Patcher(Blocks(map(HandedAttention, methods))))
+    expected = {"recipe": torch.ones_like(call.exact), "exact": call.exact, "lossy": call.lossy}
+    for out, kernel in zip(patcher.sample(*call.args), kernels.split(), strict=True):
+        assert error(out, expected[kernel]) < 1e-5
+    (text,) = AttnselReport().show(patcher, None)["result"]
+    assert text.count("puts on ComfyUI's") == kernels.count("recipe")
+
+
+def test_a_controlnet_keeps_its_recipe(call):
+    (out,) = with_backend("math").sample(*call.args, model=Blocks([HandedAttention(INT8)]))
+    assert out.eq(1).all()
+
+
+def test_containers_are_emptied_and_allocations_are_not_recorded(call, monkeypatch):
+    @contextlib.contextmanager
+    def pause():
+        events.append("paused")
+        yield
+        events.append("resumed")
+
+    def kernel(*args, **kwargs):
+        events.append([each.held for each in containers])
+        return scaled_query(2)(*args, **kwargs)
+
+    prefetch, events = types.SimpleNamespace(pause_malloc_graph=pause), []
+    monkeypatch.setitem(sys.modules, "comfy.model_prefetch", prefetch)
+    attnsel.register_backend("noting", kernel)
+    containers = [Container(x) for x in call.args[:3]]
+    assert error(with_backend("noting").sample(*containers, 2), call.lossy) < 1e-5
+    assert events == ["paused", [[], [], []], "resumed"]
+
+
+def test_each_gpus_copy_is_routed_and_reported(call):
+    def sample(*_):
+        def run(each):
+            return each.diffusion_model(*call.args, **patcher.model_options)
+
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(run, (patcher, second)))
+
+    patcher, second = with_backend("lossy"), Patcher()
+    clones = {f"cuda:{n}": types.SimpleNamespace(model=x) for n, x in enumerate((patcher, second))}
+    (wrapper,) = patcher.get_wrappers("sampler_sample", "attnsel")
+    guider, options = types.SimpleNamespace(inner_model=patcher), {"multigpu_clones": clones}
+    outputs = wrapper(sample, guider, torch.ones(2), {"model_options": options}, None)
+    assert max(error(each, call.lossy) for each in outputs) < 1e-5
+    assert "On cuda:1: Attention runs on lossy" in AttnselReport().show(patcher, None)["result"][0]
+
+
+def test_a_dtype_is_refused_on_the_node_unless_another_node_may_change_it():
+    patcher = Patcher()
+    patcher.manual_cast_dtype = torch.float32
+    with pytest.raises(attnsel.AttnselError, match=r"Change the rule to \*=auto"):
+        with_backend("auto", "*=flash", model=patcher)
+    workflow = {"3": {"class_type": "ModelComputeDtype"}}
+    assert with_backend("auto", "*=flash", model=patcher, workflow=workflow).wrappers
 
 
 def test_sparsity_starts_by_the_sigmas():
@@ -252,20 +361,47 @@ def test_the_nodes_budget_applies_to_dense_backends_and_a_bad_one_is_refused():
         with_backend("fast", max_error=0)
 
 
-def test_the_command_writes_a_loader_once(tmp_path, capsys):
-    (tmp_path / "é ComfyUI/custom_nodes").mkdir(parents=True)
+RELEASED_LOADER = '''"""Written by `attnsel comfyui`. Delete this file to remove attnsel's nodes."""
+
+from attnsel.comfyui.nodes import NODE_CLASS_MAPPINGS
+'''
+AS_COMFYUI_LOADS = """
+import importlib.util, os, sys
+spec = importlib.util.spec_from_file_location(sys.argv[1].replace(".", "_"), sys.argv[1])
+spec.loader.exec_module(pack := importlib.util.module_from_spec(spec))
+print(*pack.NODE_CLASS_MAPPINGS, *os.listdir(pack.WEB_DIRECTORY))
+"""
+PACK = ["AttnselBackend", "AttnselReport", "report.js"]
+
+
+def test_the_command_writes_a_folder_in_the_place_of_an_earlier_file(tmp_path, capsys):
+    (nodes := tmp_path / "é ComfyUI/custom_nodes").mkdir(parents=True)
+    (nodes / "attnsel_nodes.py").write_bytes(RELEASED_LOADER.encode())
+    exec(RELEASED_LOADER, {})  # users who never run the command again keep this file
     for written in (True, False):
         assert main(["comfyui", str(tmp_path / "é ComfyUI"), "--json"]) == 0
-        result = json.loads(capsys.readouterr().out)
-        assert result["written"] is written
-    # Users keep this file, so what it imports must stay.
+        assert json.loads(capsys.readouterr().out)["written"] is written
     (loader,) = tmp_path.rglob("*.py")
-    assert "from attnsel.comfyui.nodes import NODE_CLASS_MAPPINGS" in loader.read_text()
-    program = "from attnsel_nodes import *; print(*NODE_CLASS_MAPPINGS)"
-    assert run_python("-c", program, paths=[loader.parent]).stdout.split() == [
-        "AttnselBackend",
-        "AttnselReport",
-    ]
+    assert run_python("-c", AS_COMFYUI_LOADS, loader).stdout.split() == PACK
+    for name in ("fast", "sparse"):
+        example = json.loads((loader.parent / f"example_workflows/wan_{name}.json").read_text())
+        values = {each["type"]: each.get("widgets_values") for each in example["nodes"]}
+        assert values["AttnselBackend"][0] == name and "MarkdownNote" in values
+
+
+def test_a_clone_is_a_node_pack_and_does_not_hide_the_package(tmp_path, monkeypatch):
+    assert run_python("-I", "-c", AS_COMFYUI_LOADS, ROOT / "__init__.py").stdout.split() == PACK
+    (tmp_path / "attnsel").mkdir()
+    shutil.copy(ROOT / "__init__.py", tmp_path / "attnsel")
+    shutil.copytree(ROOT / "attnsel", tmp_path / "attnsel/attnsel")
+    monkeypatch.chdir(tmp_path)
+    assert run_python("-m", "attnsel", "--version").stdout.startswith("attnsel ")
+    found = run_python("-c", "from attnsel import cli; print(cli.__file__)").stdout.strip()
+    assert found == str(tmp_path / "attnsel/attnsel/cli.py")
+    needs = (ROOT / "requirements.txt").read_text().splitlines()[1:]
+    assert (
+        f"dependencies = {json.dumps(['torch', *needs])}" in (ROOT / "pyproject.toml").read_text()
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A real ComfyUI on loopback samples a tiny Wan, when ATTNSEL_TEST_COMFYUI names its checkout."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -18,16 +19,16 @@ from support import ROOT, error
 from attnsel.cli import main
 
 CHECKOUT = os.environ.get("ATTNSEL_TEST_COMFYUI")
-EXAMPLE = json.loads((ROOT / "examples/comfyui_wan.json").read_text())
+EXAMPLE = json.loads((ROOT / "tests/saved_workflow.json").read_text())
 pytestmark = [
     pytest.mark.skipif(not CHECKOUT, reason="ATTNSEL_TEST_COMFYUI names no checkout"),
     pytest.mark.xdist_group("comfyui"),
 ]
+PACKAGES = ("torchvision", "torchvision/transforms", "torchaudio")
 # The sampler needs none of these. Sage's flag only needs the package to import.
 STAND_INS = {
-    "torchvision/__init__.py": "",
-    "torchvision/transforms.py": "",
-    "torchaudio.py": "",
+    **{f"{name}/{file}.py": "" for name in PACKAGES for file in ("__init__", "functional")},
+    "torchvision/ops.py": "roi_align = deform_conv2d = None",
     "sageattention.py": "import torch\ndef sageattn(q, *_, **__): return torch.zeros_like(q)",
 }
 
@@ -55,8 +56,8 @@ class Server:
             time.sleep(0.1)
         pytest.fail(f"ComfyUI did not answer {path}")
 
-    def sample(self, *patches):
-        """The example, with `patches` in its backend node's place: the latent and the report."""
+    def graph(self, *patches):
+        """A saved workflow, with `patches` in its backend node's place."""
         graph = json.loads(json.dumps({n: EXAMPLE[n] for n in "1678"}))
         graph["1"]["inputs"]["unet_name"], last = "tiny.safetensors", "1"
         for index, (kind, inputs) in enumerate(patches, 20):
@@ -70,45 +71,66 @@ class Server:
         graph["9"] = {"class_type": "Values", "inputs": {"latent": ["7", 0]}}
         if "AttnselBackend" not in dict(patches):
             del graph["8"]
-        # ComfyUI would reuse an earlier result.
-        graph["7"]["inputs"]["unused"] = time.monotonic()
+        return graph
+
+    def run(self, graph):
         queued = self.get("/prompt", {"prompt": graph})
         if "error" in queued:
             raise RuntimeError(queued)
         (job,) = self.wait_for(f"/history/{queued['prompt_id']}").values()
         if failure := dict(job["status"]["messages"]).get("execution_error"):
             raise RuntimeError(f"{failure['node_type']}: {failure['exception_message']}")
-        report = job["outputs"].get("8", {"text": [""]})["text"][0]
-        rows = sorted(" ".join(line.split()[:4]) for line in report.splitlines()[3:])
-        return torch.tensor(job["outputs"]["9"]["values"]), rows
+        return job["outputs"]
+
+    def sample(self, *patches):
+        """The latent, and the rows of the report."""
+        graph = self.graph(*patches)
+        graph["7"]["inputs"]["unused"] = time.monotonic()  # ComfyUI would reuse an earlier result
+        outputs = self.run(graph)
+        return torch.tensor(outputs["9"]["values"]), rows_in(outputs.get("8", {"text": [""]}))
 
 
-@pytest.fixture(scope="module", params=["pytorch-cross", "quad-cross", "sage"])
-def server(request, tmp_path_factory):
-    base = tmp_path_factory.mktemp("comfyui")
-    for name in ("custom_nodes", "models/diffusion_models", "stand_ins/torchvision", "user"):
+def rows_in(output):
+    lines = output["text"][0].splitlines()
+    return sorted(" ".join(line.split()[:4]) for line in lines if line.startswith("blocks."))
+
+
+@contextlib.contextmanager
+def started(base, flag, *arguments):
+    """Under ComfyUI's usual flag the nodes come from a clone, and otherwise from the command."""
+    for name in ("custom_nodes", "models/diffusion_models", "user"):
         (base / name).mkdir(parents=True)
     for name, text in STAND_INS.items():
+        (base / "stand_ins" / name).parent.mkdir(parents=True, exist_ok=True)
         (base / "stand_ins" / name).write_text(text)
     shutil.copy(ROOT / "tests/comfyui_test_nodes.py", base / "custom_nodes")
-    assert main(["comfyui", str(base)]) == 0
+    if flag == "pytorch-cross":
+        (base / "custom_nodes/attnsel").symlink_to(ROOT)
+    else:
+        assert main(["comfyui", str(base)]) == 0
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [
-        *(sys.executable, Path(CHECKOUT, "main.py"), f"--use-{request.param}-attention", "--cpu"),
+        *(sys.executable, Path(CHECKOUT, "main.py"), f"--use-{flag}-attention", "--cpu"),
         *("--listen=127.0.0.1", f"--port={port}", "--disable-api-nodes", "--disable-auto-launch"),
-        *(f"--base-directory={base}", f"--front-end-root={base / 'user'}"),
-        "--database-url=sqlite:///:memory:",
+        *(f"--base-directory={base}", "--database-url=sqlite:///:memory:", *arguments),
     ]
     paths = os.pathsep.join(map(str, [base / "stand_ins", ROOT]))
     variables = {"PYTHONPATH": paths, "TRITON_INTERPRET": "1", "ATTNSEL_CACHE_DIR": str(base)}
     with subprocess.Popen(command, env=os.environ | variables) as process:
         try:
             server = Server(process, port)
-            server.flag, server.nodes = request.param, server.wait_for("/object_info")
+            server.flag, server.nodes = flag, server.wait_for("/object_info")
             yield server
         finally:
             process.kill()
+
+
+@pytest.fixture(scope="module", params=["pytorch-cross", "quad-cross", "sage"])
+def server(request, tmp_path_factory):
+    base = tmp_path_factory.mktemp("comfyui")
+    with started(base, request.param, f"--front-end-root={base / 'user'}") as running:
+        yield running
 
 
 def backend(name, **options):
@@ -170,11 +192,31 @@ def test_refusals_show_where_they_can_be_mended(server):
         server.sample(backend("auto", rules="*.attn2=sdpa"))
     with pytest.raises(RuntimeError, match=r"backend - .*Did you mean 'cudnn'"):
         server.sample(backend("cudn"))
-    with pytest.raises(RuntimeError, match="Choose auto, or run the model in bfloat16"):
+    with pytest.raises(RuntimeError, match=r"AttnselBackend: (?s:.*)Choose auto, or run the model"):
         server.sample(backend("int8"))
+    with pytest.raises(RuntimeError, match=r"AttnselBackend: (?s:.*)rule to \*=auto") as refusal:
+        server.sample(backend("auto", rules="*=flash"))
+    assert "flash" not in str(refusal.value).partition("These can run it")[2]
 
 
-def test_the_example_gives_each_node_its_inputs(server):
+def test_each_report_is_that_of_its_own_sampler_also_from_the_cache(server):
+    graph = server.graph(backend("math"))
+    graph["17"] = {**graph["7"], "inputs": {**graph["7"]["inputs"], "steps": 3}}
+    graph["19"] = {"class_type": "Values", "inputs": {"latent": ["17", 0]}}
+    del graph["8"]
+    server.run(graph)
+    for report, source in {"31": "7", "32": "17", "33": "6"}.items():
+        inputs = {"model": ["20", 0], "latent": [source, 0]}
+        graph[report] = {"class_type": "AttnselReport", "inputs": inputs}
+    outputs = server.run(graph)
+    assert [rows_in(outputs[each])[0][-6:] for each in ("31", "32")] == ["math 4", "math 6"]
+    assert outputs["33"]["text"][0].startswith("No sampler of this model gave this latent")
+
+
+def test_the_examples_are_templates_and_a_saved_workflow_has_its_inputs(server):
+    assert [*map(sorted, server.get("/workflow_templates").values())] == [
+        ["wan_fast", "wan_sparse"]
+    ]
     for node in EXAMPLE.values():
         inputs = server.nodes[node["class_type"]]["input"]
         assert (

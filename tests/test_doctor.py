@@ -215,3 +215,44 @@ def test_doctor_warns_of_a_triton_for_another_torch(monkeypatch):
     monkeypatch.setattr(verdict, "installed_version", {"triton": "3.8.0.post28"}.get)
     (problem,) = verdict.install_problems(platform)
     assert problem.endswith('may fail on a GPU. Install "triton-windows>=3.5,<3.6" instead.')
+
+
+BLOCKED = "An Application Control policy has blocked this file."
+
+
+@pytest.mark.parametrize(
+    ("error", "build", "cause"),
+    [
+        (f"DLL load failed while importing _fused: {BLOCKED}", "cu128torch2.8", "Windows blocked"),
+        ("OSError: [WinError 4551] Eine Richtlinie", "", "Windows blocked"),
+        (
+            "DLL load failed: \u627e\u4e0d\u5230",
+            "cu128torch2.8.0cxx11abiTRUE",
+            "for torch 2.8, and",
+        ),
+        ("anything", "cu130torch2.9", "for CUDA 13, and this torch for CUDA 12.8"),
+        ("anything", "cu128torch2.10.0andhigher.post6", "for torch 2.10, and"),
+        ("anything", "cu126torch2.8.0andhigher", causes.UNKNOWN),
+        ("DLL load failed: Zugriff verweigert", "cu128torch2.9", "does not know the reason"),
+        ("KeyError: 1 (in Triton)", "cu128torch2.8", "inside Triton"),
+    ],
+)
+def test_the_kind_of_cause_comes_from_the_evidence(error, build, cause):
+    assert cause in causes.explain_package(error, f"2.2.0+{build}", "2.9.1+cu128", "12.8")
+
+
+def test_a_blocked_torch_is_not_told_to_reinstall():
+    assert "Windows blocked" in causes.explain_torch('[WinError 4551] Error loading "shm.dll"')
+    assert causes.explain_torch("DLL load failed while importing _C") is None
+
+
+def test_a_placeholder_and_a_failure_inside_triton_are_told_apart(tmp_path):
+    (tmp_path / "flash_attn.py").write_text("flash_attn_func = flash_attn_varlen_func = None")
+    pytest.importorskip("triton")
+    imports = {"sageattention/__init__.py": "import triton; triton.next_power_of_2('unforeseen')"}
+    install(tmp_path, "sageattention", "2.2.0", imports)
+    answer = json.loads(run_python("-m", "attnsel", "doctor", "--json", paths=[tmp_path]).stdout)
+    errors = {each["name"]: each["error"] for each in answer["platform"]["packages"]}
+    assert errors["flash-attn"] == f"{tmp_path / 'flash_attn.py'} is an empty placeholder."
+    (sage,) = (" ".join(x["details"]) for x in answer["backends"] if x["name"] == "sage")
+    assert "TypeError" in sage and "inside Triton" in sage

@@ -42,8 +42,10 @@ def test_windows_with_python_3_12_torch_2_9_and_cuda_12_8(ask):
         '2.8.3+cu128torch2.9-cp312-cp312-win_amd64.whl"'
     )
     assert "cu128torch2.9gite2743ab-cp39-abi3-win_amd64" in answer["flash-attn-3"]["url"]
-    assert "cu128torch2.9.0andhigher.post4" in answer["sageattention"]["url"]
-    assert "third-party build by woct0rdho" in answer["sageattention"]["note"]
+    assert answer["sageattention"]["command"] is None
+    assert "can give NaN" in answer["sageattention"]["note"]
+    sage = ask("sage --os windows --python 3.12 --torch 2.9.1+cu128")["sageattention"]
+    assert "post6" in sage["url"] and "third-party build by woct0rdho" in sage["note"]
     assert answer["xformers"]["command"].endswith('--no-deps "xformers==0.0.33.post1"')
     assert answer["triton"]["command"] == 'python -m pip install "triton-windows>=3.5,<3.6"'
     assert ask("--os windows --python cp312 --torch 2.9+cu128") == answer
@@ -52,8 +54,7 @@ def test_windows_with_python_3_12_torch_2_9_and_cuda_12_8(ask):
 @pytest.mark.parametrize(
     ("flags", "abi"),
     [
-        ("2.6.0 --cuda 12.4", "FALSE"),
-        ("2.6.0 --cuda 12.6", "TRUE"),
+        ("2.7.0 --cuda 12.6", "TRUE"),
         ("2.8.0 --cuda 12.8 --cxx11abi false", "FALSE"),
     ],
 )
@@ -61,6 +62,19 @@ def test_linux_gets_the_official_wheel_of_its_abi(ask, flags, abi):
     answer = ask(f"fa2 --os linux --arch amd64 --python 3.11 --torch {flags}")["flash-attn"]
     assert f"cxx11abi{abi}-cp311-cp311-linux_x86_64" in answer["url"]
     assert "the official build" in answer["note"]
+
+
+@pytest.mark.parametrize("python", ["3.10", "3.14"])
+@pytest.mark.parametrize("cuda", ["12.6", "13.0"])
+def test_torch_2_14_has_its_wheels(ask, python, cuda):
+    answer = ask(f"--os windows --python {python} --torch 2.14.1 --cuda {cuda}")
+    assert all("torch2.14" in answer[name]["url"] for name in ("flash-attn", "flash-attn-3"))
+
+
+def test_nothing_is_promised_for_a_torch_that_attnsel_refuses(capsys):
+    assert main(["wheels", "--os", "windows", "--torch", "2.6.0+cu124"]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, "needs torch 2.7" in printed.err) == ("", True)
 
 
 @pytest.mark.parametrize("torch", ["2.16.0", "2.13.0.dev20260401"])

@@ -34,12 +34,15 @@ def probe_package(requirement: Requirement) -> Package | None:
             return None
         return Package(name, version or "unknown", one_line(error))
     try:
-        getattr(module, requirement.attribute)
+        function = getattr(module, requirement.attribute)
     except Exception as error:  # a lazy module may say why
         error_text = f"{requirement.module} has no {requirement.attribute}."
         if "has no attribute" not in str(error):
             error_text = one_line(error).partition(" Install mslk")[0]
         return None if version is None else Package(name, version, error_text)
+    if function is None:
+        where = getattr(module, "__file__", None) or requirement.module
+        return Package(name, version or "unknown", f"{where} is an empty placeholder.")
     return Package(name, version or str(getattr(module, "__version__", "unknown")))
 
 

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from attnsel.core.advice.cards import Card
-from attnsel.core.advice.causes import UNKNOWN, explain
+from attnsel.core.advice.causes import explain_package
 from attnsel.core.advice.installs import advice_for
 from attnsel.core.budget import DEFAULT_MAX_ERROR, UNLIMITED
 from attnsel.core.errors import Rejection
@@ -48,7 +48,8 @@ class Requirement:
         elif found.error is not None:
             reason = f"{found.name} {found.version} is installed but does not load: {found.error}"
             reason = reason.rstrip(".") + "."
-            yield "package", reason, explain(found.error) or UNKNOWN
+            versions = (found.version, platform.torch, platform.runtime)
+            yield "package", reason, explain_package(found.error, *versions)
 
 
 @dataclass(frozen=True)

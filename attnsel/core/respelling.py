@@ -32,7 +32,7 @@ NODE: Respelling = {
     f"Pass (?={RETRY}|{RULE})": "On the node, set ",
     RETRY: "on_nonfinite to retry",
     RULE: r"the rule \1=fp32",
-    r"Run under torch\.autocast.*": "Choose auto, or run the model in bfloat16 or float16.",
+    r"Run under torch\.autocast.*": "Choose auto for this layer, or run the model in bfloat16.",
     "Switch it to its SDPA.*": "That is expected where another node takes the call.",
 }
 

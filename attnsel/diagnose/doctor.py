@@ -8,7 +8,13 @@ import platform as host
 import sys
 from typing import Any
 
-from attnsel.core.advice.causes import UNKNOWN, explain, explain_warning
+from attnsel.core.advice.causes import (
+    UNKNOWN,
+    explain,
+    explain_package,
+    explain_torch,
+    explain_warning,
+)
 from attnsel.core.errors import UsageError
 from attnsel.core.names import AUTOMATIC
 from attnsel.diagnose import machine, verdict
@@ -104,20 +110,19 @@ def _registered_states() -> list[dict[str, Any]]:
 def _torch_failure(error: str) -> str:
     if error.startswith("UnsupportedError: "):
         return error.removeprefix("UnsupportedError: ")
-    # The other known causes are about packages that do not suit torch.
-    fix = explain(error) if ".dll" in error else None
+    fix = explain_torch(error)
     if "named 'torch'" in error:
         fix = "Install torch with the command on PyTorch's Get Started page."
     return f"torch does not load: {error.rstrip('.')}. {fix or UNKNOWN}"
 
 
-def _unreported_errors(packages: list[dict[str, Any]], states: list[dict[str, Any]]) -> list[str]:
+def _unreported_errors(platform: dict[str, Any], states: list[dict[str, Any]]) -> list[str]:
     """A backend may do without its package, or be unsupported before the package matters."""
     said = " ".join(detail for each in states for detail in each["details"])
     return [
         f"{each['name']} is installed but does not load: {each['error'].rstrip('.')}. "
-        + (explain(each["error"]) or UNKNOWN)
-        for each in packages
+        + explain_package(each["error"], each["version"], platform["torch"], platform["runtime"])
+        for each in platform["packages"]
         if each["error"] and each["error"].rstrip(".") not in said
     ]
 
@@ -154,7 +159,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         states += _registered_states()
         packages = {p["name"]: p for each in states for p in each.pop("packages", [])}
         platform["packages"] = list(packages.values())
-        problems += _unreported_errors(platform["packages"], states)
+        problems += _unreported_errors(platform, states)
         problems.append(machine.unused_gpu_problem(gpus, platform))
         problems += verdict.install_problems(platform)
         problems += _self_test_problems(greeting["self_test"])

@@ -72,6 +72,8 @@ def _torch_and_cuda(options: argparse.Namespace) -> tuple[Version, str | None]:
             cuda = _cuda(torch.local) if torch.local.startswith("cu") else None
     if torch is None:
         raise UsageError("torch is not installed. Install it first, or pass --torch and --cuda.")
+    if problem := target.too_old(torch):
+        raise UsageError(f"{problem} Then run `attnsel wheels` again.")
     cuda = cuda if options.cuda is None else _cuda(options.cuda)
     if cuda is None and options.torch is not None and not torch.local:
         raise UsageError("Pass --cuda too: the CUDA that torch was built for, such as 12.8.")
@@ -98,7 +100,7 @@ def _target(options: argparse.Namespace) -> Target:
         target.this_python() if options.python is None else _python(options.python),
         *_torch_and_cuda(options),
         options.arch or (target.architecture(host.machine()) if here else "x86_64"),
-        None if options.cxx11abi is None else options.cxx11abi == "true",
+        options.cxx11abi != "false",
         card or (machine.best_card(machine.nvidia_gpus()) if here else None),
     )
 

@@ -57,6 +57,8 @@ class Setting(NamedTuple):
 class Route(Caller):
     is_routed_from_the_start = chooses_in_place = False
     wrapper: Wrapper | None = None
+    is_left_to_program = False
+    """ComfyUI runs a kernel of its own here, as the checkpoint asks."""
     is_paused = False
     """It has no policy for now, and will get its own back."""
 

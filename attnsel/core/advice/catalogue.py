@@ -1,4 +1,4 @@
-"""The prebuilt wheels that their publishers list. A URL is only ever copied, never composed."""
+"""The prebuilt wheels that their publishers list."""
 
 from __future__ import annotations
 

@@ -1,12 +1,15 @@
-"""Known causes of import and launch errors, found by fragments of their messages."""
+"""Causes of import and launch errors, from a package's version and from the error itself."""
 
 from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Iterable
 from importlib import resources
 from typing import NamedTuple
+
+from attnsel.core.advice.messages import IN_TRITON
 
 UNKNOWN = "attnsel does not know this error's cause."
 
@@ -22,7 +25,7 @@ class Cause(NamedTuple):
 
 @functools.cache
 def known_causes() -> list[Cause]:
-    """The specific ones first."""
+    """A library that Windows blocks comes first, and one of torch's own that fails comes last."""
     text = resources.files("attnsel.core.advice").joinpath("causes.json").read_text("utf-8")
     return [Cause(**each) for each in json.loads(text)]
 
@@ -40,6 +43,32 @@ def explain(message: str) -> str | None:
     return _first_match(known_causes(), message)
 
 
+def explain_torch(message: str) -> str | None:
+    """The other causes are about packages that do not suit torch."""
+    return _first_match((known_causes()[0], known_causes()[-1]), message)
+
+
 def explain_warning(output: str) -> str | None:
     """The same for what a package printed while it loaded."""
     return _first_match((each for each in known_causes() if each.warns), output)
+
+
+def _other_build(version: str, torch: str, cuda: str | None) -> str | None:
+    """Most wheels say in their version what they were built for."""
+    built = re.search(r"cu(\d\d)\d?torch(\d\.\d+)[.\d]*(andhigher)?", version)
+    if built is None:
+        return None
+    wanted, found = ([int(x) for x in re.findall(r"\d+", each)[:2]] for each in (built[2], torch))
+    if wanted > found or (wanted < found and not built[3]):
+        return f"torch {built[2]}, and this is {torch}"
+    if cuda and built[1] != cuda.partition(".")[0]:
+        return f"CUDA {built[1]}, and this torch for CUDA {cuda}"
+    return None
+
+
+def explain_package(error: str, version: str, torch: str, cuda: str | None) -> str:
+    """Why an installed package does not load. Its version tells this in any language."""
+    other, outside = _other_build(version, torch, cuda), _first_match(known_causes()[:1], error)
+    if other and not outside and IN_TRITON not in error:
+        return f"It was built for {other}. Reinstall it with the command from `attnsel wheels`."
+    return explain(error) or UNKNOWN

@@ -25,11 +25,10 @@ CARDS: dict[str, tuple[tuple[int, int], tuple[int, int] | None]] = {
 }
 PACKAGES = tuple(CARDS)
 # By torch's minor version.
-TRITON = {6: 2, 7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8, 15: 9, 16: 9}
+TRITON = {7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8, 15: 9, 16: 9}
 NEWEST_TRITON_WINDOWS = 8
 # Up to torch 2.9, each release is for one torch. 0.0.36 has no attention code of its own.
 XFORMERS = {
-    "2.6.0": "0.0.29.post3",
     "2.7.0": "0.0.30",
     "2.7.1": "0.0.31.post1",
     "2.8.0": "0.0.32.post2",
@@ -90,12 +89,12 @@ def _sage(target: Target) -> Install:
         )
     if target.card and target.card.capability not in _SAGE_WHEEL_CARDS:
         return Install(f"SageAttention's wheels have no kernel for the {target.card}.")
-    note = f"{found.note} It needs Triton too."
     if Version(found.wheel.version) < Version("2.2.0.post6"):
-        note += (
-            " This build can give NaN at some lengths. The one for torch 2.9.1 and later does not."
+        return Install(
+            f"The SageAttention builds for torch {target.torch.public} can give NaN at some "
+            "lengths. Those for torch 2.9.1 and later do not."
         )
-    return found._replace(note=note)
+    return found._replace(note=f"{found.note} It needs Triton too.")
 
 
 def _xformers(target: Target) -> Install:

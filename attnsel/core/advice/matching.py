@@ -40,16 +40,12 @@ def _fits_cuda(wheel: Wheel, target: Target) -> bool:
 
 
 def _installable(package: str, target: Target) -> list[Wheel]:
-    usual = target.usual_cxx11abi
-    abi = usual if target.cxx11abi is None else target.cxx11abi
     return [
         wheel
         for wheel in shipped().wheels
         if wheel.package == package
         and not target.supported_tags.isdisjoint(_tags(wheel.tag))
-        and (
-            target.os != "linux" or {"TRUE": True, "FALSE": False, "": usual}[wheel.cxx11abi] == abi
-        )
+        and (target.os != "linux" or (wheel.cxx11abi != "FALSE") == target.cxx11abi)
     ]
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import subprocess
+import traceback
 
 _ROOM = 400
+IN_TRITON = "(in Triton)"
 _TELLING = re.compile(
     r"error\b|fatal|fail|cannot|can't|unable|not (found|defined|support)|no such|undefined"
     r"|unsupported|invalid|illegal|fault\b",
@@ -46,11 +48,15 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"
 
 
+def _passed_through_triton(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(str(each.f_globals.get("__name__")).split(".")[0] == "triton" for each in frames)
+
+
 def one_line(error: BaseException) -> str:
     """With the first error of its chain, where a library has wrapped that in its own."""
     chain = [error]
     while (cause := chain[-1].__cause__) is not None and cause not in chain:
         chain.append(cause)
-    if str(chain[-1]) in str(error):
-        return _described(error)
-    return f"{_described(error)} From {_described(chain[-1])}"
+    first = f" From {_described(chain[-1])}" * (str(chain[-1]) not in str(error))
+    return _described(error) + first + f" {IN_TRITON}" * any(map(_passed_through_triton, chain))

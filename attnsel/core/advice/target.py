@@ -86,8 +86,7 @@ class Target:
     torch: Version
     cuda: str | None
     arch: str = "x86_64"
-    cxx11abi: bool | None = None
-    """None for that of torch's own builds."""
+    cxx11abi: bool = True
     card: Card | None = None
     """None if it is not known."""
 
@@ -102,10 +101,6 @@ class Target:
     def is_this_interpreter(self) -> bool:
         here = (this_os(), this_python(), architecture(host.machine()))
         return (self.os, self.python, self.arch) == here
-
-    @property
-    def usual_cxx11abi(self) -> bool:
-        return self.torch.release[:2] >= (2, 7) or self.cuda == "12.6" or self.arch == "aarch64"
 
     def _platforms(self) -> list[str]:
         if self.os == "windows":

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
 from attnsel.core.errors import UsageError
 
-_LOADER = b'''"""Written by `attnsel comfyui`. Delete this file to remove attnsel's nodes."""
+_LOADER = b'''"""Written by `attnsel comfyui`. Delete this folder to remove attnsel's nodes."""
 
-from attnsel.comfyui.nodes import NODE_CLASS_MAPPINGS
+from attnsel.comfyui.nodes import *
 '''
+_SINGLE_FILE = _LOADER.replace(b"folder", b"file").replace(b"*", b"NODE_CLASS_MAPPINGS")
+_ROOT = Path(__file__).parents[3]
+# Where a wheel has them, and where a checkout does.
+_EXAMPLES = ("attnsel/comfyui/example_workflows", "example_workflows")
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -31,22 +36,26 @@ def _custom_nodes(folder: Path) -> Path:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
+    """ComfyUI finds examples only in a folder. A single file of ours gives way to that."""
     try:
-        path = _custom_nodes(options.folder.absolute()) / "attnsel_nodes.py"
-        is_new = not path.exists()
-        if is_new:
-            with path.open("xb") as file:
-                file.write(_LOADER)
-        elif path.read_bytes() != _LOADER:
-            raise UsageError(f"{path} holds something else. Rename it, and run this again.")
+        folder = _custom_nodes(options.folder.absolute()) / "attnsel_nodes"
+        loader, single = folder / "__init__.py", folder.with_suffix(".py")
+        for path in (loader, single):
+            if path.exists() and path.read_bytes() not in (_LOADER, _SINGLE_FILE):
+                raise UsageError(f"{path} holds something else. Rename it, and run this again.")
+        is_new = not loader.exists()
+        examples = next(_ROOT / each for each in _EXAMPLES if (_ROOT / each).is_dir())
+        shutil.copytree(examples, folder / "example_workflows", dirs_exist_ok=True)
+        loader.write_bytes(_LOADER)
+        single.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"The nodes cannot be installed: {error}") from None
-    return {"path": str(path), "written": is_new, "python": sys.executable}
+    return {"path": str(folder), "written": is_new, "python": sys.executable}
 
 
 def render(result: dict[str, Any]) -> str:
     return (
         f"{'Wrote' if result['written'] else 'Already installed:'} {result['path']}\n"
-        "Restart ComfyUI, and add the AttnselBackend node after the model's loader.\n"
+        "Restart ComfyUI, and add the Attention Backend node after the model's loader.\n"
         f"ComfyUI must run on a Python that has attnsel, such as {result['python']}"
     )

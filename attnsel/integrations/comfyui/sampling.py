@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -13,11 +15,15 @@ from torch import nn
 from attnsel.compat.intercept import CompiledModule
 from attnsel.core.respelling import NODE
 from attnsel.integrations.api import report, use_backend
-from attnsel.integrations.comfyui import hook
+from attnsel.integrations.comfyui import hook, recipe
+from attnsel.integrations.comfyui.reports import Reports
 from attnsel.planning.policy import BackendChoice, OnNonFinite
-from attnsel.planning.rules import Rules
+from attnsel.planning.rules import Rules, requested_rules
 from attnsel.routing import discovery
 from attnsel.routing.subclass import route_of
+
+_EXACT_IS_SLOWER = "ComfyUI was started with 8-bit attention, which may be faster. Choose fast."
+_logger = logging.getLogger("attnsel")
 
 
 class _Progress:
@@ -47,32 +53,53 @@ class Sampling:
     rules: Rules
     on_nonfinite: OnNonFinite
     max_error: float | None = None
-    last_report: str = "This model has not sampled yet."
+    reports: Reports = field(default_factory=Reports)
+    notes: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def applied_to(
         self, model: nn.Module, progress: Callable[[], float] | None = None
-    ) -> Iterator[None]:
+    ) -> Iterator[list[str]]:
+        """It gives what the checkpoint's recipe changed."""
         discovery.add_attention_names(hook.FUNCTIONS)
         # The model is a layer too, for the attention that other nodes patch into its blocks.
         root = next(each for each in model.modules() if not isinstance(each, CompiledModule))
-        discovery.missed.setdefault(discovery.own_class(root), set()).add("forward")
+        for layer in (root, *recipe.holders(model)):  # these may get attention as an argument
+            discovery.missed.setdefault(discovery.own_class(layer), set()).add("forward")
         options: dict[str, Any] = {"on_nonfinite": self.on_nonfinite, "max_error": self.max_error}
         with use_backend(model, self.backend, rules=self.rules, **options):
             for route in filter(None, map(route_of, model.modules())):
-                route.respelling, route.progress = NODE, progress
+                route.respelling, route.progress, route.is_left_to_program = NODE, progress, False
                 if route.module() is root:  # a cache node skips all its blocks
                     route.expects_calls = False
-            yield
+            yield list(recipe.follow(model, requested_rules(self.rules)))
+
+    def rehearse(self, model: nn.Module) -> None:
+        """So that a refusal shows on the node, and a warning in the report."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with self.applied_to(model):
+                self.notes = [str(each.message) for each in caught]
+        if self.backend == ("auto",) and hook.is_started_in_8_bits():
+            self.notes.append(f"attnsel: auto is exact. {_EXACT_IS_SLOWER}")
+        for note in self.notes:
+            _logger.warning(note)
 
     def __call__(
         self, sample: Callable[..., Any], guider: Any, sigmas: Any, extra_args: Any, callback: Any,
         *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        model = guider.inner_model.diffusion_model
-        progress = _Progress(guider.inner_model, sigmas, callback)
-        with self.applied_to(model, progress), hook.passed_everywhere():
+        clones = extra_args.get("model_options", {}).get("multigpu_clones", {})
+        copies = {each.model.diffusion_model: f"On {gpu}: " for gpu, each in clones.items()}
+        models = copies or {guider.inner_model.diffusion_model: ""}
+        progress, samples = _Progress(guider.inner_model, sigmas, callback), None
+        with contextlib.ExitStack() as stack:
+            changes = [stack.enter_context(self.applied_to(each, progress)) for each in models]
+            stack.enter_context(hook.passed_everywhere())
             try:
-                return sample(guider, sigmas, extra_args, progress.after_step, *args, **kwargs)
+                samples = sample(guider, sigmas, extra_args, progress.after_step, *args, **kwargs)
             finally:
-                self.last_report = str(report(model))
+                tables = [f"{where}{report(model)}" for model, where in models.items()]
+                text = "\n".join([*tables, *changes[0], *self.notes])
+                self.reports.add(text, guider.inner_model, samples)
+        return samples
