@@ -94,7 +94,8 @@ def wheels_index() -> str:
 def _backend_row(backend: Backend) -> list[str]:
     limits = backend.limits(_RTX_4090, CallSpec())
     oldest, newest = limits.min_capability, limits.max_capability
-    cards = sm(oldest) + (f" to {sm(newest)}" if newest else "+") if oldest else "NVIDIA"
+    last = "+" if not newest else f" to {sm(newest)}" * (newest != oldest)
+    cards = sm(oldest) + last if oldest else "NVIDIA"
     names = {"cuda": cards, "rocm": "ROCm", "cpu": "CPU"}
     dtypes = [dtype_name(dtype) for dtype in limits.dtypes or ["any"]]
     has_backward = limits.backward and (backend.exact or backend.trains_lossily)
