@@ -68,7 +68,7 @@ def test_every_reason_is_given_with_its_values_and_a_fix():
         "GeForce RTX 2080 (sm75) is too old; sage needs sm80 or later.",
         "query, key and value are float32 and autocast is off; sage needs float16 or bfloat16.",
         "the head dim is 160; sage takes at most 128 here.",
-        "there is a mask that may be more than key padding; sage takes no other mask.",
+        "there is a mask that may be more than key padding or blocks; sage takes no other.",
         "gradients are needed; sage has no backward here.",
         "sageattention is not installed.",
     ]

@@ -44,6 +44,22 @@ def test_an_eager_model_is_routed_on_the_masks_that_it_always_built(name, mask):
     assert model.config._attn_implementation == "eager"
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_a_padded_causal_text_encoder_runs_on_a_kernel_without_masks(implementation, side):
+    plain = eager("qwen2", num_key_value_heads=2)
+    plain.set_attn_implementation(implementation)
+    tokens, mask = TOKENS.repeat(1, 4), torch.arange(36) < torch.tensor([[36], [21]])
+    mask = mask.flip(1) if side == "left" else mask
+    limits, sdpa = attnsel.Limits(dense_mask=False), nn.functional.scaled_dot_product_attention
+    attnsel.register_backend("plain", sdpa, limits=limits)
+    # An eager mask hides a whole row with finfo.min, which makes it attend to every key.
+    is_blocks = (implementation, side) != ("eager", "left")
+    model = routed(plain, "plain,math")
+    assert_close(*(each(tokens, attention_mask=mask)[0][mask] for each in (model, plain)))
+    assert attnsel.report(model).calls == {"plain" if is_blocks else "math": 2}
+
+
 def test_an_eager_layer_without_a_mask_does_not_become_causal():
     plain, x = eager("llama", num_key_value_heads=2), torch.randn(1, 9, 32)
     positions = plain.rotary_emb(x, TOKENS[:1])

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import attnsel
 from attnsel.adapters import registry
 from attnsel.core.call import Call, Options
-from attnsel.masks import classify
+from attnsel.masks import classify, summary
 from attnsel.masks.padding import Padding
 from attnsel.planning.autotune import verify
 from attnsel.planning.candidates import candidates_of
@@ -60,7 +60,7 @@ def read(mask):
 )
 @pytest.mark.parametrize("at_once", [2, 100], ids=["row-by-row", "whole"])
 def test_classifying(rows, kind, kept_keys, at_once, monkeypatch):
-    monkeypatch.setattr(classify, "_ELEMENTS_AT_ONCE", at_once)
+    monkeypatch.setattr(summary, "_ELEMENTS_AT_ONCE", at_once)
     assert read(torch.tensor(rows, device=DEVICE)[None, None]) == (kind, kept_keys)
 
 
@@ -157,8 +157,8 @@ def test_every_way_of_running_padding_is_exact(name, hidden):
 
 @pytest.fixture
 def reads(monkeypatch):
-    found, summary = [], classify._summary
-    monkeypatch.setattr(classify, "_summary", lambda *x: found.append(x) or summary(*x))
+    found, read = [], classify.classify
+    monkeypatch.setattr(classify, "classify", lambda *x: found.append(x) or read(*x))
     return found
 
 

@@ -27,8 +27,9 @@ def why_unsuited(spec: CallSpec) -> str:
 
 def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
     yield from int8.triton_reasons(platform, spec)
-    if spec.causal:
-        yield "mask", "the call is causal; sparse reorders the tokens.", "Use fast."
+    if spec.causal or spec.blocks:
+        what = "is causal" if spec.causal else "has a mask of blocks"
+        yield "mask", f"the call {what}; sparse reorders the tokens.", "Use fast."
 
 
 def _budget(spec: CallSpec) -> float:

@@ -35,7 +35,7 @@ class Limits:
     """torch dtypes, or their names."""
     max_head_dim: int | None = None
     dense_mask: bool = True
-    """Without it, attnsel removes padded keys and rejects any other mask."""
+    """Without it, attnsel removes padded keys, runs blocks apart, and rejects any other mask."""
     mask_gradient: bool = True
     dropout: bool = True
     backward: bool = True
@@ -104,10 +104,10 @@ def reasons_against(
             f"the head dim is {spec.head_dim}; {name} takes at most {limits.max_head_dim} here.",
             f'Give such layers a fallback: ["{name}", "sdpa"].',
         )
-    if spec.mask_kind == "dense" and not limits.dense_mask:
+    if spec.mask_kind == "dense" and not (limits.dense_mask or spec.blocks):
         yield (
             "mask",
-            f"there is a mask that may be more than key padding; {name} takes no other mask.",
+            f"there is a mask that may be more than key padding or blocks; {name} takes no other.",
             f'Give masked calls a fallback, ["{name}", "sdpa"], or declare mask="padding" '
             "if only padding comes.",
         )

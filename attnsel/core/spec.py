@@ -51,6 +51,31 @@ class PaddingSpec(NamedTuple):
     """To the nearest power of two."""
 
 
+class BlockSpec(NamedTuple):
+    """One of a mask's blocks, as a call."""
+
+    rows: int
+    keys: int
+    causal: bool
+    rows_are_view: bool
+    keys_are_view: bool
+
+
+class BlocksSpec(NamedTuple):
+    """The form of a mask that is made of blocks, without their places."""
+
+    kinds: tuple[BlockSpec, ...]
+    samples: int
+    """How many samples have blocks of their own: 1 if all have the same."""
+    blocks: int
+    visible: float
+    work: float
+    """The share of the scores that the blocks' calls compute."""
+
+    def __str__(self) -> str:
+        return f"{self.blocks} block{'s' * (self.blocks > 1)}, {self.visible:.0%} visible"
+
+
 class MaskSpec(NamedTuple):
     kind: MaskKind
     """As far as is known: a mask that has not been read is judged by its shape and dtype."""
@@ -63,6 +88,7 @@ class MaskSpec(NamedTuple):
     readable: bool = False
     """Its values could be read, and have not been."""
     padding: PaddingSpec | None = None
+    blocks: BlocksSpec | None = None
 
 
 class Switches(NamedTuple):
@@ -183,6 +209,10 @@ class CallSpec(NamedTuple):
     @property
     def mask_kind(self) -> MaskKind:
         return "none" if self.mask is None else self.mask.kind
+
+    @property
+    def blocks(self) -> BlocksSpec | None:
+        return None if self.mask is None else self.mask.blocks
 
     @property
     def mask_gradient(self) -> bool:

@@ -13,6 +13,7 @@ from attnsel.dispatch.gain import gain_of
 from attnsel.dispatch.record import IDLE, Record
 from attnsel.dispatch.tally import Totals
 
+_MASKS_SHOWN = 8
 _Totals = dict[str, dict[str, Totals]]  # by layer, and then by backend
 
 
@@ -132,12 +133,14 @@ class Report:
         self._failed_retries = sum(record.failed_retries for record in layers.values())
         measured = (c.measured for r in layers.values() for c in list(r.calls) if c.measured)
         self._measured = list(dict.fromkeys(measured))
+        masks = (c.mask for r in layers.values() for c in list(r.calls) if c.mask)
+        self._masks = [f"Mask: {each}" for each in dict.fromkeys(masks)][-_MASKS_SHOWN:]
         self._table = [_table_of(layers, totals)] if layers else []
 
     def __repr__(self) -> str:
         measured = (f"Measured {line}" for line in self._measured)
         skipped = (f"Skipped {each.backend}: {each.reason}" for each in self.skipped)
-        lines = [self.summary, *self._table, *self._sparsity, *measured, *skipped]
+        lines = [self.summary, *self._table, *self._sparsity, *self._masks, *measured, *skipped]
         lines += [f"Heads redone exactly: {name} ({count})" for name, count in self.redone.items()]
         for why, count in self._recomputes.items():
             what = f"Recomputed, since {why}" if why else "Recomputes that reused their output"

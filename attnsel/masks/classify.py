@@ -4,97 +4,47 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Literal, NamedTuple
 
 import torch
 
 from attnsel.compat import state
 from attnsel.core.call import READ, Call, Options
+from attnsel.masks import blocks
+from attnsel.masks.blocks import Blocks, Stretches
 from attnsel.masks.convert import is_key_mask
 from attnsel.masks.padding import Padding
+from attnsel.masks.summary import Bound, Summary, kept_in, summarised
 
 
 class Dense(NamedTuple):
     """A mask without a structure that attnsel knows."""
 
     empty_rows: bool
+    stretches: Stretches | None = None
+    """If it may yet prove to be made of blocks."""
 
 
-Found = Padding | Dense | Literal["causal"] | None
+Found = Padding | Blocks | Dense | Literal["causal"] | None
 """None is for a mask that hides nothing."""
-Bound = Callable[[], torch.Tensor]
 
-# Models hide a key by adding -10000, which bfloat16 rounds to -9984.
-_HIDING_GAP = 9000.0
-_LEAD = 100.0  # of a kept key over a hidden one, after any logits are added
-# A row of equal values is ordinary attention, until they are so large that they absorb the scores.
-_LARGEST_OFFSET = 2e4
-_ELEMENTS_AT_ONCE = 2**25
-# Every layer gets the same padding, and needs its indices only once. An entry is found by the
+# Every layer gets the same mask, and needs its indices only once. An entry is found by the
 # values that were just read, so it cannot be stale.
-_recent_padding: deque[tuple[Hashable, torch.Tensor, Padding | None]] = deque(maxlen=4)
+_recent: deque[tuple[Hashable, torch.Tensor, Found]] = deque(maxlen=8)
 
 
-def _row_chunks(mask: torch.Tensor) -> Iterator[torch.Tensor]:
-    step = max(1, _ELEMENTS_AT_ONCE // (mask.numel() // mask.shape[2]))
-    return iter(torch.split(mask, step, 2))
+def _remembered(form: Hashable, values: torch.Tensor, find: Callable[[], Found]) -> Found:
+    if state.is_transforming():  # a transform's tensors die with it
+        return find()
+    for known_form, known_values, found in tuple(_recent):
+        if known_form == form and torch.equal(known_values, values):
+            return found
+    _recent.appendleft((form, values, found := find()))
+    return found
 
 
-def _kept(mask: torch.Tensor) -> torch.Tensor:
-    if mask.dtype == torch.bool:
-        return mask
-    return (mask == mask.amax(-1, keepdim=True)) & (mask != float("-inf"))
-
-
-def _float_flaws(mask: torch.Tensor, kept: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
-    """Whether it does more than keep or hide, and whether it holds more than zeros and ones.
-
-    Last, whether two logits that are `reach` apart could give weight to a key that it hides.
-    """
-    top = mask.amax(-1, keepdim=True)
-    gap = torch.where(kept | (mask == -torch.inf), torch.inf, top - mask).amin()
-    levels = (gap >= _HIDING_GAP) & ((top.abs() <= _LARGEST_OFFSET) | (top == -torch.inf)).all()
-    return torch.stack([~levels, ~((mask == 0) | (mask == 1)).all(), gap < reach + _LEAD])
-
-
-def _summary(mask: torch.Tensor, logit_bound: Bound) -> torch.Tensor:
-    """All that `_classify` needs, as one small tensor, so that there is one wait."""
-    if is_key_mask(mask):
-        return mask
-    keys, counts, firsts, flaws = [], [], [], []
-    reach = None if mask.dtype == torch.bool else 2 * logit_bound()
-    for chunk in _row_chunks(mask):
-        kept = _kept(chunk)
-        keys.append(kept.any(2))
-        counts.append(kept.sum(3, dtype=torch.int32))
-        firsts.append(kept[..., 0].clone())
-        if reach is not None:
-            flaws.append(_float_flaws(chunk, kept, reach))
-    parts = [torch.cat(keys, 1).any(1), torch.cat(counts, 2), torch.cat(firsts, 2)]
-    parts += [torch.stack(flaws).any(0)] if flaws else []
-    return torch.cat([part.flatten() for part in parts])
-
-
-def _hides_the_future(mask: torch.Tensor) -> bool:
-    first, leaks = 0, []
-    for chunk in _row_chunks(mask):
-        leaks.append(_kept(chunk).triu(first + 1).any())
-        first += chunk.shape[2]
-    return not torch.stack(leaks).any()
-
-
-def _classify(summary: torch.Tensor, mask: torch.Tensor, queries: int, keys: int) -> Found:
-    batch, heads, rows, columns = mask.shape
-    if summary.dtype == torch.bool:
-        seen = summary.flatten(1)
-        if seen.all():
-            return None
-        return Padding(seen.expand(-1, keys), 2 * seen.any(1, keepdim=True), mask.device)
-    sizes = [batch * columns, batch * heads * rows, batch * heads * rows]
-    seen, counts, firsts, flaws = summary.split([*sizes, len(summary) - sum(sizes)])
-    seen, counts = seen.view(batch, columns).bool(), counts.view(batch, heads, rows)
-    is_bias, has_other_values, is_outweighed = list(map(int, flaws)) or (False, True, False)
+def _warn_of_flaws(is_bias: int, has_other_values: int, is_outweighed: int) -> None:
     if is_bias and not has_other_values:
         warnings.warn(
             "attnsel: a float mask of zeros and ones is added to the scores, as SDPA adds it, "
@@ -107,39 +57,64 @@ def _classify(summary: torch.Tensor, mask: torch.Tensor, queries: int, keys: int
             "to them, as SDPA adds it. To hide keys, pass a bool mask or -inf.",
             stacklevel=1,
         )
-    dense = Dense(empty_rows=not counts.all())
+
+
+def _of_key_mask(seen: torch.Tensor, keys: int, device: torch.device) -> Found:
+    if seen.all():
+        return None
+    return Padding(seen.expand(-1, keys), 2 * seen.any(1, keepdim=True), device)
+
+
+def _of_summary(summary: Summary, queries: int, keys: int, device: torch.device) -> Found:
+    seen, counts, firsts, changes, (is_bias, _, is_outweighed) = summary
+    rows, columns, empty_rows = counts.shape[2], seen.shape[1], not counts.all()
     if is_bias or is_outweighed:
-        return dense
+        return Dense(empty_rows)
     if (counts == columns).all():
         return None
-    staircase = torch.arange(1, rows + 1, device="cpu").clamp_max(columns)
-    is_stepped = rows > 1 and (rows, columns) == (queries, keys) and (counts == staircase).all()
-    if is_stepped and _hides_the_future(mask):
+    is_whole, places = (
+        rows > 1 and (rows, columns) == (queries, keys),
+        torch.arange(rows, device="cpu"),
+    )
+    is_stepped = is_whole and (counts == (places + 1).clamp_max(columns)).all() and firsts.all()
+    if is_stepped and (changes == places)[..., 1:columns].all():
         return "causal"
     # A row keeps some of the keys that any row keeps, so if it keeps as many, it keeps those.
     is_ordinary = (counts > 0) & (counts == seen.sum(1)[:, None, None])
-    sees_first_only = (counts == 1) & firsts.view_as(counts).bool()
-    kinds = torch.where(is_ordinary, 2, sees_first_only.long())
+    kinds = torch.where(is_ordinary, 2, ((counts == 1) & firsts).long())
     if ((kinds > 0) == (counts > 0)).all() and (kinds == kinds[:, :1]).all():
-        return Padding(seen.expand(-1, keys), kinds[:, 0], mask.device)
-    return dense
+        return Padding(seen.expand(-1, keys), kinds[:, 0], device)
+    may_be_blocks = is_whole and (changes == changes[:, :1]).all()
+    return Dense(empty_rows, blocks.stretches_of(changes[:, 0], device) if may_be_blocks else None)
+
+
+def _as_blocks(dense: Dense, mask: torch.Tensor) -> Found:
+    """A second wait, for the first row of each stretch."""
+    stretches = dense.stretches
+    assert stretches is not None
+    kept = kept_in(mask[stretches.places[0], :, stretches.places[1]])
+    rows = torch.stack([kept.any(1), kept.all(1)]).cpu()
+
+    def find() -> Found:
+        are_heads_alike = torch.equal(rows[0], rows[1])
+        return (are_heads_alike and blocks.blocks_of(stretches, rows[0], mask.device)) or dense
+
+    return _remembered(stretches, rows, find)
 
 
 def classify(mask: torch.Tensor, queries: int, keys: int, logit_bound: Bound) -> Found:
     with state.without_dispatch_modes():
-        summary = _summary(mask, logit_bound).to("cpu", copy=True)
-        if state.is_transforming():  # a transform's tensors die with it
-            return _classify(summary, mask, queries, keys)
-        # A padding's tensors are safe to use only on the stream that made them.
-        stream = state.current_stream(mask.device)
-        form = (mask.shape, mask.dtype, mask.device, stream, queries, keys)
-        for known_form, known_summary, padding in tuple(_recent_padding):
-            if known_form == form and torch.equal(known_summary, summary):
-                return padding
-        found = _classify(summary, mask, queries, keys)
-    if found is None or isinstance(found, Padding):
-        _recent_padding.appendleft((form, summary, found))
-    return found
+        # What is found holds tensors that are safe to use only on the stream that made them.
+        device, stream = mask.device, state.current_stream(mask.device)
+        form = (mask.shape, mask.dtype, device, stream, queries, keys)
+        if is_key_mask(mask):
+            seen = mask.to("cpu", copy=True).flatten(1)
+            return _remembered(form, seen, lambda: _of_key_mask(seen, keys, device))
+        packed = summarised(mask, logit_bound).cpu()
+        summary = Summary.unpacked(packed, mask.shape)
+        _warn_of_flaws(*summary.flaws)
+        found = _remembered(form, packed, lambda: _of_summary(summary, queries, keys, device))
+        return _as_blocks(found, mask) if isinstance(found, Dense) and found.stretches else found
 
 
 def largest_norms(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
@@ -151,7 +126,7 @@ def largest_norms(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
 def padding_as_bools(mask: torch.Tensor, logit_bound: Bound) -> torch.Tensor:
     """A float mask with one row, as bools unless it is a bias."""
     is_bias = mask.requires_grad or isinstance(classify(mask, 1, mask.shape[3], logit_bound), Dense)
-    return mask if is_bias else _kept(mask)
+    return mask if is_bias else kept_in(mask)
 
 
 def with_mask_read(call: Call, options: Options) -> tuple[Call, Options]:
@@ -169,4 +144,8 @@ def with_mask_read(call: Call, options: Options) -> tuple[Call, Options]:
         return call, options
     if isinstance(found, Dense):
         return call, options._replace(empty_rows=found.empty_rows)
+    if isinstance(found, Blocks):  # the mask stays, since running it as it is may be faster
+        return Call(*call.tensors, mask, found, call.kept), options._replace(
+            empty_rows=found.empty_rows
+        )
     return Call(*call.tensors, None, found, call.kept), options

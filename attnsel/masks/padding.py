@@ -17,7 +17,7 @@ def nearest_power_of_two(size: float) -> int:
     return 1 << round(math.log2(size))
 
 
-def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy for use on the current stream, made without waiting for the GPU."""
     is_queued = device.type == "cuda" and not state.is_transforming()
     # A later call may save it for backward, and a recompute finds it already made.
@@ -61,15 +61,15 @@ class Padding(Structure):
     def tensor(self) -> torch.Tensor:
         """The kept keys: bool [B or 1, 1, 1, Sk]."""
         with state.without_dispatch_modes():
-            return _upload(self._keys[:, None, None], self._device)
+            return upload(self._keys[:, None, None], self._device)
 
     @cached_property
     def row_kinds(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Bools [B or 1, 1, Sq or 1, 1]: the ordinary queries, and any that see the first key."""
         with state.without_dispatch_modes():
             rows = self._rows[:, None, :, None]
-            first_only = _upload(rows == 1, self._device) if (rows == 1).any() else None
-            return _upload(rows == 2, self._device), first_only
+            first_only = upload(rows == 1, self._device) if (rows == 1).any() else None
+            return upload(rows == 2, self._device), first_only
 
     def indices(self, batch: int) -> tuple[torch.Tensor, ...]:
         """Among all B * Sk keys: the kept ones, each one's place among those, and the hidden."""
@@ -78,7 +78,7 @@ class Padding(Structure):
                 keys = self._keys.expand(batch, -1).flatten()
                 places = (keys.cumsum(0) - 1).clamp_min(0)
                 parts = (keys.nonzero()[:, 0], places, (~keys).nonzero()[:, 0])
-                together = _upload(torch.cat(parts), self._device)
+                together = upload(torch.cat(parts), self._device)
                 self._indices[batch] = together.split([len(part) for part in parts])
         return self._indices[batch]
 
@@ -88,5 +88,5 @@ class Padding(Structure):
             with state.without_dispatch_modes():
                 starts = [0, *itertools.accumulate(lengths)]
                 offsets = torch.tensor(starts, dtype=torch.int32, device="cpu")
-                self._offsets[lengths] = _upload(offsets, self._device)
+                self._offsets[lengths] = upload(offsets, self._device)
         return self._offsets[lengths]

@@ -15,8 +15,8 @@ from attnsel.core.tensors import tokens_of
 from attnsel.masks.padding import Padding
 from attnsel.masks.segments import Segments
 
-Strategy = Literal["mask", "unpad", "varlen"]
-"""Give the kernel a mask, or the kept keys a sample at a time, or all of them end to end."""
+Strategy = Literal["mask", "unpad", "varlen", "blocks"]
+"""The kernel gets a mask, each sample's kept keys, all of those end to end, or each block."""
 
 
 class _Gather(torch.autograd.Function):

@@ -15,13 +15,20 @@ from attnsel.core.backend import Backend, Kernel
 from attnsel.core.errors import Rejection
 from attnsel.core.platform import Platform
 from attnsel.core.spec import HIGHER_ORDER, SUBCLASS, CallSpec
+from attnsel.masks.unblock import block_specs
 from attnsel.masks.unpad import Strategy, kernel_spec
 
 # Floating-point operations from which removing a call's padding repays reading its mask.
 LARGE_CALL = {"cpu": 5e7, "gpu": 2e10, "cudnn": 2e12}
 # Above this many query rows in all heads, one sample fills a GPU on its own.
 _ROWS_THAT_FILL = 2**16
-_STRATEGY_NAMES = {"mask": "", "unpad": " on kept keys", "varlen": " packed"}
+_STRATEGY_NAMES = {
+    "mask": "",
+    "unpad": " on kept keys",
+    "varlen": " packed",
+    "blocks": " by blocks",
+}
+_MOST_LENGTHS_TO_PREPARE = 32
 
 
 @dataclass(frozen=True)
@@ -79,11 +86,29 @@ def rejections_of(backend: Backend, platform: Platform, spec: CallSpec) -> list[
     return found
 
 
+def _load_for_blocks(backend: Backend, platform: Platform, spec: CallSpec) -> list[Candidate]:
+    assert spec.blocks is not None
+    parts, budget = list(block_specs(spec).values()), budget_of(backend, spec)
+    apart = Candidate(backend, backend.load(platform, parts[0]), "blocks", budget)
+    if not backend.limits(platform, spec).dense_mask:
+        return [apart]
+    whole = Candidate(backend, backend.load(platform, spec), "mask", budget)
+    is_slow_to_plan = apart.kernel.plans_lengths and len(parts) > _MOST_LENGTHS_TO_PREPARE
+    if is_slow_to_plan or any(rejections_of(backend, platform, each) for each in parts):
+        return [whole]
+    each_block = spec.operations * spec.blocks.work / spec.blocks.blocks
+    is_worth_a_call = each_block >= LARGE_CALL["cpu" if spec.device.type == "cpu" else "gpu"]
+    gains = is_worth_a_call and spec.blocks.work < 1 and not backend.fingerprint
+    return [apart, whole] if gains else [whole, apart]
+
+
 def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Candidate]:
     def candidate(strategy: Strategy) -> Candidate:
         kernel = backend.load(platform, kernel_spec(spec, strategy))
         return Candidate(backend, kernel, strategy, budget_of(backend, spec))
 
+    if spec.blocks:
+        return _load_for_blocks(backend, platform, spec)
     padding = spec.mask and spec.mask.padding
     if not padding or spec.mask_kind == "none" or backend.key_mask:
         return [candidate("mask")]
@@ -108,7 +133,7 @@ def candidates_of(backend: Backend, spec: CallSpec) -> tuple[list[Candidate], li
 
     if rejections := rejections_of(backend, platform, spec):
         return [], rejections
-    is_unread = spec.mask is not None and spec.mask.padding is None
+    is_unread = spec.mask is not None and spec.mask.padding is None and not spec.blocks
     if is_unread and not (backend.key_mask or backend.limits(platform, spec).dense_mask):
         reason = f"{backend.name} must read a mask to remove its padding, and cannot here."
         return rejected("mask", reason, f'Give such calls a fallback: ["{backend.name}", "sdpa"].')

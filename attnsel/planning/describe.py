@@ -10,6 +10,7 @@ import torch
 from attnsel.compat import ops, state
 from attnsel.core.call import READ, Call, Options
 from attnsel.core.spec import SUBCLASS, TRANSFORM, CallSpec, MaskSpec, Switches
+from attnsel.masks.blocks import Blocks
 from attnsel.masks.convert import is_key_mask
 from attnsel.masks.padding import Padding
 from attnsel.planning.policy import Policy
@@ -76,7 +77,8 @@ def _describe_mask(call: Call, options: Options, conditions: Conditions) -> Mask
     # A mask and `is_causal` are merged into one.
     is_padding = is_key_mask(mask) and not options.is_causal
     facts = (mask.shape, mask.dtype, options.empty_rows, gradient, readable)
-    return MaskSpec("padding" if is_padding else "dense", *facts)
+    blocks = call.structure.form if isinstance(call.structure, Blocks) else None
+    return MaskSpec("padding" if is_padding else "dense", *facts, blocks=blocks)
 
 
 def describe(call: Call, options: Options, conditions: Conditions) -> CallSpec:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,12 +15,13 @@ from attnsel.adapters.transforms import gradients, layout, semantics
 from attnsel.compat import ops
 from attnsel.core.backend import Kernel
 from attnsel.core.call import Bind, Run, Transform
+from attnsel.core.errors import unsupported
 from attnsel.core.spec import CallSpec, Shape, dim_order
 from attnsel.core.tensors import are_aligned
-from attnsel.masks import unpad
+from attnsel.masks import unblock, unpad
 from attnsel.planning import autograd, kernel_op
 from attnsel.planning.budget import Budget
-from attnsel.planning.candidates import Candidate
+from attnsel.planning.candidates import Candidate, rejections_of
 from attnsel.planning.describe import compute_dtype, result_dtype
 
 _TORCH_LAYOUTS = {"math": "contiguous", "efficient": "sequence-major"}
@@ -96,10 +98,13 @@ def _inside(candidate: Candidate, spec: CallSpec, torch_uses_math: bool) -> Iter
         yield unpad.end_to_end
 
 
+def _torch_choice(spec: CallSpec) -> str:
+    return ops.torch_choice(spec, masked=spec.mask is not None or spec.mask_read)
+
+
 def transforms_for(candidate: Candidate, spec: CallSpec) -> tuple[Transform, ...]:
     """Most calls need none."""
-    kernel = candidate.kernel
-    torch_choice = ops.torch_choice(spec, masked=spec.mask is not None or spec.mask_read)
+    kernel, torch_choice = candidate.kernel, _torch_choice(spec)
     found = list(dict.fromkeys(_inside(candidate, spec, torch_choice == "math")))
     order = _order_of(_TORCH_LAYOUTS.get(torch_choice, "query"), spec)
     if order and not spec.opaque and (found or order != _order_of(kernel.layout, spec)):
@@ -129,8 +134,26 @@ def _bind_kernel(candidate: Candidate, spec: CallSpec) -> Run:
     return partial(autograd.with_backward, passes)
 
 
+def _bind_blocks(candidate: Candidate, spec: CallSpec) -> Run:
+    """Each size of block is a call of its own, with its own workarounds and error check."""
+    backend, platform = candidate.backend, probe([candidate.backend], spec.device)
+
+    def bind_block(block: CallSpec) -> Run:
+        if rejections := rejections_of(backend, platform, block):
+            raise unsupported(rejections, "one of the mask's blocks")
+        return bind(
+            replace(candidate, kernel=backend.load(platform, block), strategy="mask"), block
+        )
+
+    whole = partial(unblock.by_blocks, bind_block)
+    order = _order_of(_TORCH_LAYOUTS.get(_torch_choice(spec), "query"), spec)
+    return layout.order_output(order, whole, spec) if order and not spec.opaque else whole(spec)
+
+
 def bind(candidate: Candidate, spec: CallSpec) -> Run:
     """The kernel inside its transforms, with every option bound."""
+    if candidate.strategy == "blocks":
+        return _bind_blocks(candidate, spec)
     plain, mask_format = partial(_bind_kernel, candidate), candidate.kernel.mask_format
 
     def innermost(spec: CallSpec) -> Run:

@@ -47,6 +47,8 @@ class Choice:
     max_error: float | None = None
     seconds: tuple[float, float] = (0.0, 0.0)
     """Of a call on this backend and on torch's default, if both were timed."""
+    mask: str = ""
+    """What was found in it."""
 
 
 choice_of = functools.lru_cache(maxsize=1024)(Choice)
@@ -175,11 +177,11 @@ class Planner:
                     skipped.append(failure_of(candidate.backend.name, error))
                     continue
                 source = ": ".join(filter(None, [candidate.kernel.source, candidate.kernel.detail]))
+                source += ", by blocks" * (candidate.strategy == "blocks")
                 reasons = (tuple(dict.fromkeys(skipped)), measured, self._why_dense)
                 seconds = offer.seconds.get(candidate.label, (0.0, 0.0))
-                choice = choice_of(
-                    candidate.backend.name, source, *reasons, candidate.max_error, seconds
-                )
+                facts = (candidate.max_error, seconds, str(self._spec.blocks or ""))
+                choice = choice_of(candidate.backend.name, source, *reasons, *facts)
                 return Plan(run, choice, self._spec, candidate, lasting)
         raise self._refusal(skipped)
 
@@ -199,7 +201,7 @@ def replayed(forward: Plan, spec: CallSpec) -> Plan | None:
     None if it cannot run there: a reentrant checkpoint's first pass does not see all gradients.
     """
     before = forward.spec
-    masks = [(each.mask_kind, each.mask_read, each.causal) for each in (spec, before)]
+    masks = [(x.mask_kind, x.mask_read, x.causal, x.blocks is None) for x in (spec, before)]
     fits = spec.mask_gradient <= before.mask_gradient and spec.training <= before.training
     if forward.candidate is None or masks[0] != masks[1] or not fits:
         return None

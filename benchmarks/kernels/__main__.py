@@ -2,7 +2,17 @@
 
 from benchmarks.shared import command
 
-TABLES = ("dense", "budget", "padded", "training", "checkpoints", "sparse", "clips", "instructions")
+TABLES = (
+    "dense",
+    "budget",
+    "padded",
+    "masks",
+    "training",
+    "checkpoints",
+    "sparse",
+    "clips",
+    "instructions",
+)
 parser = command.parser_for(__doc__, TABLES)
 parser.add_argument("--shapes", nargs="+", help="as `attnsel bench` names them")
 parser.add_argument("--only", nargs="+", metavar="KERNEL", help="for dense")

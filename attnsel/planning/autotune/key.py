@@ -39,6 +39,9 @@ def _mask_form(spec: CallSpec) -> str:
     mask = spec.mask
     if mask is None or mask.kind == "none":
         return "none"
+    if mask.blocks is not None:
+        count, tenths = nearest_power_of_two(mask.blocks.blocks), round(10 * mask.blocks.work)
+        return f"{count} blocks over {tenths}/10" + " with a guard" * mask.empty_rows
     if mask.padding is None:
         return "learned" if mask.gradient else mask.kind + " with a guard" * mask.empty_rows
     layout, samples = (

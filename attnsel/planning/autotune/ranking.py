@@ -186,13 +186,14 @@ def rank(call: Call, spec: CallSpec, name: str) -> Ranking:
             timings = _measure(candidates, call, spec, tries - 1)
             _timings.put(kind, timings)
         if len(timings.first_shapes) < STEADY_SHAPES:
-            timings.first_shapes.add(spec.shapes)
-    seconds, is_steady = timings.seconds, spec.shapes in timings.first_shapes
+            timings.first_shapes.add((spec.shapes, spec.blocks))
+    seconds, is_steady = timings.seconds, (spec.shapes, spec.blocks) in timings.first_shapes
 
     def cost(candidate: Candidate) -> float:
-        keeps_lengths = is_steady and candidate.strategy == "mask"
-        meets_new_lengths = candidate.kernel.plans_lengths and not keeps_lengths
-        return seconds[candidate.label] + SECONDS_FOR_NEW_LENGTHS * meets_new_lengths
+        keeps_lengths = is_steady and candidate.strategy in ("mask", "blocks")
+        lengths = len(spec.blocks.kinds) if spec.blocks and candidate.strategy == "blocks" else 1
+        new_lengths = lengths * (candidate.kernel.plans_lengths and not keeps_lengths)
+        return seconds[candidate.label] + SECONDS_FOR_NEW_LENGTHS * new_lengths
 
     order = sorted((each for each in candidates if each.label in seconds), key=cost)
     compared = _beside_default(order, timings, spec)

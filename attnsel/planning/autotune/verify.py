@@ -106,6 +106,10 @@ def results(run: Run, call: Call, training: bool) -> list[torch.Tensor]:
     return [out.detach(), *gradients]
 
 
+def _has_causal_blocks(spec: CallSpec) -> bool:
+    return spec.blocks is not None and any(each.causal for each in spec.blocks.kinds)
+
+
 def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> Call:
     """A small call of the same form, with the same values on any device."""
     generator = torch.Generator().manual_seed(0)
@@ -117,7 +121,14 @@ def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> 
     sizes = [(_QUERIES, 2, head_dim), (_KEYS, kv_heads, head_dim), (_KEYS, kv_heads, value_dim)]
     query, key, value = (draw(2, *size).transpose(1, 2) for size in sizes)
     call = Call(query, key, value)
-    if spec.mask_kind == "dense":
+    if candidate.strategy == "blocks":
+        rows, keys = (
+            torch.arange(_QUERIES, device=device)[:, None],
+            torch.arange(_KEYS, device=device),
+        )
+        last = rows if _has_causal_blocks(spec) else 30
+        call.mask = torch.where(rows < 70, keys <= last, (keys < 9) | (keys >= 50))[None, None]
+    elif spec.mask_kind == "dense":
         call.mask = draw(2, 1, _QUERIES, _KEYS).requires_grad_(spec.mask_gradient)
     elif spec.mask_kind == "padding":
         call.mask = draw(1 if candidate.strategy == "unpad" else 2, 1, 1, _KEYS) > -0.5
@@ -126,12 +137,10 @@ def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> 
 
 def prove(candidate: Candidate, spec: CallSpec) -> None:
     """Raise unless the candidate is right on a small call, with its gradients in training."""
-    is_read, exact = (
-        spec.mask is not None and spec.mask.padding is not None,
-        candidate.backend.exact,
-    )
+    is_padded = spec.mask is not None and spec.mask.padding is not None
+    is_read, exact = is_padded or candidate.strategy == "blocks", candidate.backend.exact
     sizes = (spec.query_shape[3], spec.value_shape[3], spec.grouped)
-    masking = (spec.causal, spec.mask_kind, spec.mask_gradient, is_read)
+    masking = (spec.causal, spec.mask_kind, spec.mask_gradient, is_read, _has_causal_blocks(spec))
     wanted = (spec.training, spec.return_lse)
     form = (candidate.label, spec.device, compute_dtype(spec), sizes, masking, wanted)
     if form in _proven:

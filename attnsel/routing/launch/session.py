@@ -107,9 +107,11 @@ class Session:
             return
         if is_first and not self._is_named:
             self._announce()
-        for model, verdict in self._routing.verdicts(skip=self._judged):
-            self._judged.add(model)
-            say(f"attnsel: {model}: {verdict} The report is kept in {self._file.path}")
+        if verdicts := dict(self._routing.verdicts(skip=self._judged)):
+            lines = [f"attnsel: {model}: {verdict}" for model, verdict in verdicts.items()]
+            lines += [f"attnsel: the report is kept in {self._file.path}"] * (not self._judged)
+            self._judged.update(verdicts)
+            say("\n".join(["", *lines]))  # below any progress bar
 
     def _report(self) -> None:
         if os.getpid() != self._process:
