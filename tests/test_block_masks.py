@@ -123,6 +123,17 @@ def test_every_backend_runs_them(name, kind, every_call_large, plain_int8):
     assert_matches_float64(name, qkv(kv_heads=1), mask_of(kind), options, training=training)
 
 
+@pytest.mark.parametrize("kind", ["regions", "text around an image"])
+def test_the_int8_kernels_get_the_layouts_that_they_were_recorded_for(kind):
+    if attnsel.check("int8_full"):
+        pytest.skip("it needs Triton")
+    tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(heads=2)]
+    layer, mask = Layer(), mask_of(kind)
+    attnsel.set_backend(layer, "int8_full")
+    assert error(layer(*tensors, mask), math_attention(*tensors, mask)) < 0.03
+    assert not attnsel.report(layer).redone
+
+
 @pytest.mark.parametrize("kind", ["regions", "text around an image", "causal after left padding"])
 def test_the_log_sum_exp(kind):
     tensors, mask = qkv(), mask_of(kind)

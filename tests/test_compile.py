@@ -105,7 +105,9 @@ def test_masks_are_judged_when_compiled_code_runs():
     attnsel.set_backend(compiled(model), "flash")
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(step(model), step(eager), 0.05)
-        mask[0, 0, 0, 0] = False
+        mask[0, 0, 0, 0] = False  # now it is made of blocks
+        assert_close(step(model), step(eager), 0.05)
+        mask[0, 0].fill_diagonal_(False)
         with pytest.raises(attnsel.UnsupportedError, match=r"flash cannot run blocks\.0\.attn"):
             step(model)
 

@@ -25,7 +25,7 @@ TARGETS = {
     ),
     "GeForce RTX 5090": (120, 99, FLOAT16_SUMS, parts("float16 int8 e4m3") + AT_128),
     "GeForce RTX 4090": (89, 99, FLOAT16_SUMS, ["float16:128", *parts("e4m3"), "backward:40"]),
-    "A100": (80, 163, "portable kernel", parts("float16")),
+    "A100": (80, 163, "portable kernel", ["float16:128"]),
 }  # fmt: skip
 
 

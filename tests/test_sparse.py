@@ -220,7 +220,7 @@ def test_compare_measures_it_only_when_it_is_named(quick):
         layer(*tensors)
     estimate = run(options, *tensors)[1].errors["Layer"]
     assert comparison.layers["Layer"].errors["sparse"] == pytest.approx(estimate, rel=0.5)
-    assert comparison.rules(1.0) == {"Layer": options}
+    assert comparison.rules(1.0) == {"Layer": [options, "auto"]}
     assert "sparse" not in [each.name for each in attnsel.backends()]
 
 

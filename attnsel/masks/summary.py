@@ -34,7 +34,7 @@ class Summary(NamedTuple):
 
     @classmethod
     def unpacked(cls, packed: torch.Tensor, shape: torch.Size) -> Summary:
-        sizes = [shape[0] * shape[3], *[shape[:3].numel()] * 3]  # type: ignore[attr-defined]
+        sizes = [shape[0] * shape[3], *[shape[:3].numel()] * 3]
         seen, *rows, flaws = packed.split([*sizes, len(packed) - sum(sizes)])
         counts, firsts, changes = (each.view(shape[:3]) for each in rows)
         flags = list(map(int, flaws)) or [False, True, False]
