@@ -117,13 +117,16 @@ def test_run(attnsel, tmp_path):
     assert " math " in result.stderr.partition("attnsel report")[2]
 
 
+# As a DataLoader starts its workers. Its own do not run under Wine.
 WITH_A_WORKER = """
-import sys, torch
+import multiprocessing, sys, torch
 from flash_attn import flash_attn_func
+def work():
+    flash_attn_func(*torch.randn(3, 1, 8, 2, 16))
 if __name__ == "__main__":
-    for x in torch.utils.data.DataLoader(list(torch.randn(2, 8, 2, 16)), num_workers=1):
-        flash_attn_func(x, x, x)
-    print("arguments", sys.argv[1:])
+    worker = multiprocessing.Process(target=work)
+    worker.start(), worker.join(), work()
+    print("arguments", sys.argv[1:], worker.exitcode)
 """
 
 
@@ -132,8 +135,8 @@ def test_a_bat_file_with_a_spawned_worker(tmp_path):
     gui = tmp_path / "my gui.bat"
     gui.write_text(f'@"{sys.executable}" "%~dp0train.py" %*\n')
     result = run(ATTNSEL, "run", "--backend", "math", "--provide", "flash_attn", "--", gui, "a&b")
-    assert "arguments ['a&b']" in result.stdout
-    assert " math " in result.stderr.partition("attnsel report")[2]
+    assert "arguments ['a&b'] 0" in result.stdout
+    assert result.stderr.count("attnsel report") == 2 and " math " in result.stderr
 
 
 def test_enable_reaches_an_embedded_python_too(embedded):

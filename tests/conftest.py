@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import gc
 import importlib.util
 import os
 import sys
@@ -12,11 +13,17 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     quick_interpreter.speed_up()
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    """Parallel workers, and the programs that they start, get one core each."""
+    if getattr(config.option, "numprocesses", None):
+        for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+            os.environ.setdefault(name, "1")
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or every collection would walk all the imported libraries
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

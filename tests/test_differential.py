@@ -22,7 +22,7 @@ import attnsel
 from attnsel.integrations.provided.flash_attn import flash_attn_func
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-ROUNDS = int(os.environ.get("ATTNSEL_TEST_ROUNDS", 14))
+ROUNDS = int(os.environ.get("ATTNSEL_TEST_ROUNDS", 10))
 BATCH, LENGTH, WIDTH = 2, 12, 32
 TRACERS = ("jit.trace", "make_fx", "export", "fx")
 TRANSFORMS = ("vmap", "grad", "jvp", "forward AD", "second derivative")

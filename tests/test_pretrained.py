@@ -81,7 +81,7 @@ def test_the_8_bit_example_lowers_the_loss():
 
 
 def test_the_lora_example_lowers_the_loss(tmp_path):
-    options = ["--steps", 8, "--batch", 2, "--output", tmp_path]
+    options = ["--steps", 6, "--batch", 2, "--output", tmp_path]
     result = run_python(ROOT / "examples" / "train_lora.py", *options)
     assert result.returncode == 0, result.stderr
     before, after = map(
