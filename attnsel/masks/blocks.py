@@ -39,7 +39,7 @@ def stretches_of(changes: torch.Tensor, device: torch.device) -> Stretches | Non
     is_step = continues | goes_on
     joins = continues | (is_step & (before == OTHER)) | ((changes == SAME) & ~is_step.roll(1, 1))
     starts = (~joins).nonzero()
-    if len(starts) > _MOST_STRETCHES:
+    if len(starts) > min(_MOST_STRETCHES, changes.numel() // 2):
         return None
     rows, spans = changes.shape[1], []
     for (sample, start), (_, end) in itertools.pairwise([*starts.tolist(), (0, 0)]):

@@ -84,7 +84,7 @@ def _of_summary(summary: Summary, queries: int, keys: int, device: torch.device)
     kinds = torch.where(is_ordinary, 2, ((counts == 1) & firsts).long())
     if ((kinds > 0) == (counts > 0)).all() and (kinds == kinds[:, :1]).all():
         return Padding(seen.expand(-1, keys), kinds[:, 0], device)
-    may_be_blocks = is_whole and (changes == changes[:, :1]).all()
+    may_be_blocks = is_whole and not state.is_transforming() and (changes == changes[:, :1]).all()
     return Dense(empty_rows, blocks.stretches_of(changes[:, 0], device) if may_be_blocks else None)
 
 
