@@ -27,8 +27,8 @@ def compile_for(gpu, variant, head_dim, dtype, causal, masked, lse=False, backwa
 
     def train(program, *inputs):
         results = variant.forward(program, *inputs, **options, lse=True)
-        for each in variants_after(variant, deterministic=False):
-            each.backward(program, *inputs, *results, tensor, **options)
+        fastest = variants_after(variant, deterministic=head_dim == 40)[0]
+        fastest.backward(program, *inputs, *results, tensor, **options)
 
     sample = functools.partial(variant.forward, **options, lse=lse)
     return compiled_by(gpu, train if backward else sample, tensor, tensor, tensor, keep)
@@ -80,7 +80,7 @@ for part in sys.argv[3:]:
     if kind == "check":
         note(part, "", compile_check(gpu, dim, *FORMS[dim]))
     elif kind == "backward":
-        variant = variants.variants(gpu, dim, "float16")[0]
+        variant = variants.variants(gpu, dim, "float16" if gpu.has_wgmma else "int8")[0]
         note(part, "", compile_for(gpu, variant, dim, *FORMS[dim], backward=True))
     elif kind == "sparse":
         tensor = torch.empty(1, 2, 1600, dim, dtype=torch.bfloat16, device="meta")

@@ -84,9 +84,10 @@ def test_only_the_bad_head_is_redone_and_the_report_says_so(form, backend):
     report = attnsel.report(model)
     assert errors.max() < 0.05
     if ON_GPU or form in ("plain", "compiled"):  # a CPU's stand-in is exact in the other forms
-        assert errors[2] < 0.004 < errors[0] and report.redone == {"Model": 2}
+        count = 4 if form == "grouped" else 2  # a hopeless head takes those that share its keys
+        assert errors[2] < 0.004 < errors[0] and report.redone == {"Model": count}
         assert report.errors["Model"] == pytest.approx(errors.max().item(), rel=0.15)
-        assert "Heads redone exactly: Model (2)" in str(report) and "of 0.05" in str(report)
+        assert f"Heads redone exactly: Model ({count})" in str(report) and "of 0.05" in str(report)
 
 
 def test_the_log_sum_exp_is_mended_too():

@@ -145,6 +145,17 @@ def test_a_head_with_one_gradient_over_budget_is_redone(way, form, dim, wrong):
         assert error(got.chunk(2, 1)[1], wanted.chunk(2, 1)[1]) < 0.006
 
 
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+def test_a_sample_of_gradients_is_summed_over_spans(causal):
+    tensors, options = random_qkv(1, 1, 520, 530, 32), {"is_causal": causal}
+    gradient, lse = torch.randn_like(tensors[0]), math_lse(*tensors[:2], None, **options).float()
+    right = results(math_attention, [x.double() for x in tensors], None, options, gradient)
+    out, *found = (x.detach().bfloat16() for x in right)
+    rules = Rules(0.005, 32**-0.5, causal)  # so tight that a missed span would show
+    launcher = functools.partial(gradients.mend, HERE._replace(sm_count=128), rules)
+    assert run_once(launcher, *tensors, None, out, lse, gradient, *found)[0].tolist() == [[0, 0]]
+
+
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 def test_the_trial_before_first_use_fails_kernels_that_redo_nothing(backward, monkeypatch):
     def idle(gpu, rules, program, *_):

@@ -7,6 +7,7 @@ import shutil
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -390,7 +391,9 @@ def test_the_command_writes_a_folder_in_the_place_of_an_earlier_file(tmp_path, c
 
 
 def test_a_clone_is_a_node_pack_and_does_not_hide_the_package(tmp_path, monkeypatch):
-    assert run_python("-I", "-c", AS_COMFYUI_LOADS, ROOT / "__init__.py").stdout.split() == PACK
+    others = [each for each in sys.path if each and Path(each) != ROOT]
+    program = f"import sys; sys.path = {others!r}{AS_COMFYUI_LOADS}"
+    assert run_python("-I", "-S", "-c", program, ROOT / "__init__.py").stdout.split() == PACK
     (tmp_path / "attnsel").mkdir()
     shutil.copy(ROOT / "__init__.py", tmp_path / "attnsel")
     shutil.copytree(ROOT / "attnsel", tmp_path / "attnsel/attnsel")

@@ -158,3 +158,19 @@ def test_one_cuda_graph_holds_the_call_and_counts_its_replays(name):
     ]
     assert counters["inductor"]["cudagraph_skips"] == skips
     assert sum(attnsel.report(layer).calls.values()) == 6
+
+
+@pytest.mark.gpu
+def test_the_timer_for_compiled_calls_leaves_the_host_out(monkeypatch):
+    from attnsel.planning.autotune import timing
+
+    timed, timer = [], timing.gpu_seconds_per_call
+    monkeypatch.setattr(timing, "gpu_seconds_per_call", lambda *x: timed.append(x) or timer(*x))
+    layer, tensors = Layer(), random_qkv()
+    attnsel.set_backend(layer, "auto")
+    with torch.no_grad():
+        expected = layer(*tensors)
+        assert not timed
+        torch._dynamo.reset()
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        assert error(compiled(*tensors), expected) < 0.01 and timed

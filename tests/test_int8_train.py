@@ -25,20 +25,23 @@ from attnsel.planning import autograd
 from attnsel.planning.describe import Conditions, describe
 
 HERE = variants.gpu_of(torch.device(DEVICE))
-# Their forwards differ in how many keys share a scale.
-GPUS = {
-    "geforce": variants.GpuInfo("GeForce RTX 3090", (8, 6), 82),
-    "wide-tiles": HERE if HERE.has_wgmma else variants.GpuInfo("B200", (10, 0), 148),
-}
 ON_GPU = DEVICE == "cuda"
 IS_HOPPER = variants.variants(HERE, 64, "float16")[0].name == variants.HOPPER
-BACKWARDS = [*GPUS, *["hopper"] * IS_HOPPER]
+# The GPU, the forward's format, and whether the order of the sums is fixed.
+KINDS = {
+    "geforce": (variants.GpuInfo("GeForce RTX 3090", (8, 6), 82), "int8", False),
+    "deterministic": (HERE, "int8", True),
+    "hopper": (HERE, "float16", False),
+    "after fp8": (HERE, "e4m3", False),
+}
+BACKWARDS = ["geforce", "deterministic", *["hopper"] * IS_HOPPER]
 
 
-def kernel_on(gpu):
+def kernel_on(kind):
     def attend(query, key, value, mask=None, is_causal=False, **_):
-        variant = variants.variants(GPUS.get(gpu, HERE), query.shape[3], "float16")[0]
-        backward = backward_variants.variants_after(variant, deterministic=gpu != "hopper")[0]
+        gpu, values, deterministic = KINDS[kind]
+        variant = variants.variants(gpu, query.shape[3], values)[0]
+        backward = backward_variants.variants_after(variant, deterministic)[0]
         call = Call(query, key, value, mask)
         spec = describe(call, Options(is_causal=is_causal), Conditions(training=True))
         return autograd.with_backward(int8_train.bind(backward, spec), call).out
@@ -71,12 +74,12 @@ def worst_error(tensors, gradient=None, mask=None, function=None, **options):
         *((gpu, 70, 256, dim) for gpu in BACKWARDS for dim in (40, 128)),
         # Longer than one run of biased products.
         ("geforce", 1100, 64, 128),
-        ("geforce", 20, 2200, 64),
+        ("geforce", 20, 2200, 40),
     ],
 )
 def test_the_kernels_do_the_reference_arithmetic(gpu, queries, keys, dim):
     tensors = random_qkv(1, 1, queries, keys, dim, torch.float16)
-    gradient, tile = torch.randn_like(tensors[0]), 64 if gpu == "geforce" else 128
+    gradient, tile = torch.randn_like(tensors[0]), 64 if gpu != "hopper" and dim == 40 else 128
     output, *actual = results(kernel_on(gpu), tensors, None, {}, gradient)
     twin = reference_backward.hopper_gradients if gpu == "hopper" else reference_backward.gradients
     expected = twin(*tensors, output.detach(), gradient, dim**-0.5, tile)
@@ -107,6 +110,11 @@ def test_lengths_with_grouped_heads(gpu, queries, keys, causal):
     assert worst_error(tensors, function=kernel_on(gpu), is_causal=causal) < 0.03
 
 
+def assert_same(first, second):
+    """But for the order in which dQ is summed."""
+    assert error(first[0], second[0]) < 0.002 and all(map(torch.equal, first[1:], second[1:]))
+
+
 @pytest.mark.parametrize("gpu", BACKWARDS)
 def test_hidden_keys_get_zeros_and_change_nothing(gpu):
     query, key, value = random_qkv(3, 1, 70, 200, 64)
@@ -115,7 +123,7 @@ def test_hidden_keys_get_zeros_and_change_nothing(gpu):
     assert worst_error((query, key, value), gradient, mask, kernel_on(gpu)) < 0.03
     clean = gradients((query, key, value), gradient, mask, kernel_on(gpu))
     poisoned = [query, *(x.masked_fill(~mask.mT, torch.nan) for x in (key, value))]
-    assert all(map(torch.equal, gradients(poisoned, gradient, mask, kernel_on(gpu)), clean))
+    assert_same(gradients(poisoned, gradient, mask, kernel_on(gpu)), clean)
     assert not any(x.masked_fill(mask.mT, 0).any() for x in clean[1:])
     assert not clean[0][2].any()
 
@@ -152,13 +160,33 @@ HARD = {
 
 @pytest.mark.parametrize("case", HARD)
 def test_hard_inputs(case, kernel):
-    tensors = random_qkv(1, 1, 128, 4096 if ON_GPU else 256, 128)
+    is_peaked = case in ("sink", "each-query-its-own-key")
+    tensors = random_qkv(1, 1, 64 if is_peaked else 128, 4096 if ON_GPU or is_peaked else 256, 128)
     gradient = torch.randn_like(tensors[0])
     HARD[case](*tensors, gradient)
-    # The Hopper backward takes delta from the rounded output, as 16-bit kernels do.
-    is_like_theirs = ON_GPU and case in ("value-mean", "each-query-its-own-key")
+    # Delta comes from the rounded output, as in 16-bit kernels.
+    is_like_theirs = case in ("value-mean", "each-query-its-own-key")
     theirs = worst_error(tensors, gradient, function=sdpa) if is_like_theirs else 0
     assert worst_error(tensors, gradient, function=kernel) < max(0.06, 2 * theirs)
+
+
+def test_a_sink_whose_tail_the_forward_rounds_away_is_mended(request):
+    tensors = random_qkv(1, 1, 64, 200, 128)
+    sink(*tensors, None)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # the portable kernels, on any GPU
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    assert (
+        worst_error(tensors, function=by_name)
+        < 0.1
+        < worst_error(tensors, function=kernel_on("geforce"))
+    )
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_hopper_backward_after_the_fp8_forward(dim):
+    tensors = random_qkv(2, 4, 700, 900, dim, kv_heads=2)
+    assert worst_error(tensors, function=kernel_on("after fp8"), is_causal=dim == 64) < 0.05
 
 
 @pytest.mark.gpu
@@ -194,7 +222,7 @@ def test_any_layout_of_the_gradient_gives_the_same_bits(kernel):
     tensors = random_qkv(2, 2, 40, 70, 64)
     broadcast = torch.randn_like(tensors[0][:1, :, :, :1]).expand_as(tensors[0])
     first = gradients(tensors, broadcast, None, kernel)
-    assert all(map(torch.equal, first, gradients(tensors, broadcast.contiguous(), None, kernel)))
+    assert_same(first, gradients(tensors, broadcast.contiguous(), None, kernel))
 
 
 class Block(nn.Module):
@@ -267,10 +295,10 @@ def unverified(monkeypatch):
 
 
 def halve(monkeypatch, module, name):
-    def halved(*arguments):
-        gradients = backward(*arguments)
+    def halved(*arguments, **options):
+        gradients = backward(*arguments, **options)
         for each in gradients:
-            arguments[-5].call(torch.Tensor.mul_, each, 0.5)
+            arguments[0].call(torch.Tensor.mul_, each, 0.5)
         return gradients
 
     backward = getattr(module, name)
@@ -321,7 +349,11 @@ def test_only_fast_train_chooses_it_and_only_in_training(name, is_training, expe
     # The interpreter is too slow to be timed.
     lossy = registry.backend_named("lossy")
     registry._backends["int8_train"] = dataclasses.replace(
-        int8_train.BACKEND, competes="everywhere", load=lossy.load, limits=lossy.limits
+        int8_train.BACKEND,
+        competes="everywhere",
+        load=lossy.load,
+        limits=lossy.limits,
+        alternatives=(),
     )
     layer = Layer()
     attnsel.set_backend(layer, name)

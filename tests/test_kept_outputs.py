@@ -235,10 +235,27 @@ def test_nothing_outlives_its_graph(ending, reentrant):
             storages = []
             loss = loss_of(blocks(where, Watched), reentrant)
             pool = host.pool_of(loss.device)
-            assert all((each() is None) == (where == "host") for each in storages) and not pool.free
+            assert [each() is None for each in storages] == [where == "host", False]
+            assert not pool.free
             loss = loss.backward() or loss if ending == "backward" else None
             assert all(each() is None for each in storages)
             assert len(pool.free) == 4 * (where == "host")
+    finally:
+        gc.enable()
+
+
+def test_a_recompute_that_stops_in_attention_frees_its_tensors():
+    def attend(x):
+        storages.append(weakref.ref((query := x.sin()).untyped_storage()))
+        return attnsel.attention(query, x, x)
+
+    storages, x = [], random_qkv()[0].requires_grad_()
+    gc.disable()
+    try:
+        for _ in range(2):  # the first call plans
+            storages.clear()
+            checkpoint(attend, x, use_reentrant=False).sum().backward()
+        assert [each() for each in storages] == [None, None]
     finally:
         gc.enable()
 

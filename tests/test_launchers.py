@@ -3,10 +3,10 @@
 import json
 import os
 import signal
-import site
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 from support import ROOT, run_python
@@ -112,7 +112,7 @@ def python(tmp_path):
     source.mkdir()
     (source / "attnsel").symlink_to(ROOT / "attnsel")
     (packages,) = folder.glob("lib/*/site-packages")
-    paths = [source, TESTS, *site.getsitepackages()]
+    paths = [source, TESTS, *(each for each in sys.path if each and Path(each) != ROOT)]
     (packages / "others.pth").write_text("\n".join(map(str, paths)), "utf-8")
     call.path, call.packages, call.source = folder / "bin/python", packages, source
     return call

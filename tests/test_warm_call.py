@@ -30,9 +30,9 @@ def functions_called_by(call):
     [
         ("auto", False, 18),
         ("flash", False, 18),
-        ("int8_fp8", False, 56),
+        ("int8_fp8", False, {"cpu": 56, "cuda": 70}[DEVICE]),
         ("auto", True, 30),
-        ("int8_train", True, 77),
+        ("int8_train", True, {"cpu": 77, "cuda": 92}[DEVICE]),
     ],
 )
 def test_python_calls_beyond_plain_sdpas(backend, training, most, monkeypatch, plain_int8):

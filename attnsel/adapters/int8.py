@@ -66,7 +66,7 @@ def kernel_key(spec: CallSpec, values: ValueFormat) -> KernelKey:
 def sound(verdict: tuple[_Variant | None, tuple[str, ...]]) -> tuple[_Variant, str]:
     """The variant that passed its check, and its description for the report."""
     if verdict[0] is None:
-        raise RuntimeError("; ".join(verdict[1]))
+        raise RuntimeError("; ".join(verdict[1]) or "this Triton has no such kernel for this GPU")
     return verdict[0], ", since ".join([verdict[0].name, *verdict[1]])
 
 

@@ -1,4 +1,4 @@
-"""attnsel's own kernels for training: the forward of `int8`, and a backward in INT8."""
+"""attnsel's own kernels for training: an 8-bit forward, and a backward on its integers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from attnsel.core.call import Call, Gradients, Passes, Result, Run, on_each_call
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
 from attnsel.core.spec import CallSpec
+from attnsel.kernels.scheme import ValueFormat
 from attnsel.masks import convert
 
 if TYPE_CHECKING:
@@ -49,27 +50,46 @@ def bind(variant: BackwardVariant, spec: CallSpec) -> Passes:
     return Passes(run_forward, run_backward)
 
 
-def _load(platform: Platform, spec: CallSpec) -> Kernel:
+def _load(formats: tuple[ValueFormat, ...], platform: Platform, spec: CallSpec) -> Kernel:
+    """With the first of these forwards that a sound backward can follow."""
     from attnsel.kernels.verify import backward_variant
 
     if not spec.training:
         return int8.BACKEND.load(platform, spec)
     spec = spec._replace(return_lse=True)  # the backward needs it
-    forward = int8.BACKEND.load(platform, spec)
-    kernel_key = int8.kernel_key(spec, "float16")
-    variant, source = int8.sound(backward_variant(kernel_key, spec.deterministic))
-    kernel = int8.kernel(functools.partial(bind, variant), f"{forward.source}, {source}")
+    failures: tuple[str, ...] = ()
+    for values in formats:
+        variant, more = backward_variant(int8.kernel_key(spec, values), spec.deterministic)
+        failures += more
+        if variant is not None:
+            break
+    variant, source = int8.sound((variant, failures))
+    forward = variant.after.name + " in FP8" * (values == "e4m3")
+    kernel = int8.kernel(functools.partial(bind, variant), f"{forward}, {source}")
     return replace(kernel, mask_format=_with_own_mask)
 
 
-BACKEND = replace(
-    int8.BACKEND,
+def _hopper_limits(platform: Platform, spec: CallSpec) -> Limits:
+    limits = _limits(platform, spec)
+    return replace(limits, devices=("cuda",), min_capability=(9, 0), max_capability=(9, 0))
+
+
+_ACCURATE = replace(
+    int8.FULL_BACKEND,
     name="int8_train",
     label="attnsel INT8 with a backward",
     limits=_limits,
-    load=_load,
+    load=functools.partial(_load, ("float16", "int8")),
     trains_lossily=True,
     returns_lse=False,
     traceable=False,
     slower_than=lambda platform: (),
 )
+_AFTER_FP8 = replace(
+    _ACCURATE,
+    variant=" after int8_fp8",
+    limits=_hopper_limits,
+    load=functools.partial(_load, ("e4m3",)),
+    usual_error=int8.FP8_BACKEND.usual_error,
+)
+BACKEND = replace(_ACCURATE, alternatives=(_AFTER_FP8,))

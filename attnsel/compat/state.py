@@ -114,6 +114,14 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+_sleep = private("cuda._sleep", lambda cycles: None)
+
+
+def keep_gpu_busy(seconds: float) -> None:
+    """For about that long, without waiting."""
+    _sleep(int(seconds * 2e9))
+
+
 current_gpu = private("_C._cuda_getDevice", torch.cuda.current_device)
 
 

@@ -138,6 +138,10 @@ class Backend:
     """Where `auto` and `fast` time it."""
     slower_than: Callable[[Platform], tuple[Backend, ...]] = lambda platform: ()
     """It is not compiled and timed where one of these is a candidate."""
+    alternatives: tuple[Backend, ...] = ()
+    """Other kernels under the same name, which run only where they are timed to be faster."""
+    variant: str = ""
+    """What the timings add to an alternative's name."""
     fingerprint: str = ""
     """Of a registered function's code. A built-in backend has none."""
 

@@ -14,6 +14,7 @@ from attnsel.core.spec import CallSpec
 _NO_WEIGHT = 1e30  # a log-sum-exp under which every weight is zero
 # In `Options.applied`: the mask's values have been read; the mask is attnsel's, not the model's.
 READ, SPLIT = "read", "split"
+EXAMPLE = "example"  # the call stands for one in a compiled graph
 Window = tuple[int, int]
 """The keys seen to the left and right of the bottom-right diagonal, as in flash-attn. -1: all."""
 

@@ -135,6 +135,8 @@ class CallSpec(NamedTuple):
     """One of the reasons at the top of this file, or nothing for plain tensors."""
     in_graph: bool = False
     """The plan is traced into a compiled graph, and its sizes may be symbols."""
+    is_example: bool = False
+    """It stands for such a call, in which the host's time does not count."""
     sparse: Sparse | None = None
     max_error: float | None = None
     """The user's, if any. A kernel and its transforms see the one that applies to them."""

@@ -75,7 +75,11 @@ def run(context: Context, call: Call, options: Options) -> Result:
     except Exception as failure:
         if undo is not None:
             undo()
-        return _fall_through(failure, plan, key, context, call, options)
+        # Raised from here: a frame that kept the exception would keep these tensors, in a cycle.
+        other = _fall_through(failure, plan, key, context, call, options)
+        if other is None:
+            raise
+        return other
     context.plans += (plan,)
     if result.measured is not None:
         record.tallies[plan.choice.backend].add(result.measured)
@@ -139,15 +143,15 @@ def _savepoint(context: Context, call: Call, options: Options) -> Callable[[], N
 
 def _fall_through(
     failure: Exception, plan: Plan, key: Hashable, context: Context, call: Call, options: Options
-) -> Result:
-    """A list, `auto` and `fast` pass over a kernel that cannot launch, in this layer."""
+) -> Result | None:
+    """A list, `auto` and `fast` pass over a kernel that cannot launch. None if `failure` stands."""
     is_checkpoints_own = type(failure).__module__ == checkpoint.MODULE  # as when it stops early
     is_passed_on = is_checkpoints_own or isinstance(failure, AttnselError)
     if is_passed_on or is_out_of_memory(failure) or context.replay or plan.candidate is None:
-        raise failure
+        return None
     failures, rejection = context.caller.record.failures, failure_of(plan.choice.backend, failure)
     if any(each.backend == rejection.backend for each in failures.get(key, ())):
-        raise failure
+        return None
     failures.put(key, (*failures.get(key, ()), rejection))
     try:
         return run(context, call, options)
@@ -155,4 +159,4 @@ def _fall_through(
         failures.pop(key, None)  # the call itself may be at fault, so no kernel is passed over
         if context.opaque or not isinstance(error, UnsupportedError):
             raise
-    raise failure
+    return None

@@ -207,7 +207,7 @@ def set_backend(
     rules: Rules = None,
     on_nonfinite: OnNonFinite = None,
     max_error: float | None = None,
-    keep_outputs: KeepOutputs = False,
+    keep_outputs: KeepOutputs = "auto",
 ) -> None:
     """Run the attention of a module, or of a diffusers pipeline, on `backend`.
 
@@ -248,7 +248,7 @@ def use_backend(
     rules: Rules = None,
     on_nonfinite: OnNonFinite = None,
     max_error: float | None = None,
-    keep_outputs: KeepOutputs = False,
+    keep_outputs: KeepOutputs = "auto",
 ) -> Iterator[None]:
     """`set_backend` for one block, after which the earlier backend and its report return."""
     modules = targets.all_modules(targets.components(model))

@@ -58,7 +58,7 @@ class Recorder:
         self.made.append(stand_in(tensor.shape, strides, tensor.dtype))
         return self.made[-1]
 
-    def launch(self, kernel: Any, grid: Shape, *arguments: object, **keywords: object) -> None:
+    def launch(self, kernel: Any, grid: Shape, /, *arguments: object, **keywords: object) -> None:
         """`keywords` are the kernel's other arguments, and Triton's options."""
         arguments += tuple(keywords.pop(name) for name in kernel.arg_names[len(arguments) :])
         self.steps.append(Step(kernel, (*grid, 1, 1)[:3], arguments, keywords))

@@ -25,6 +25,9 @@ SAMPLED_QUERIES = 512  # of each K/V head's queries, for their channels' sizes
 LOGIT_NOISE = 0.01
 
 BACKWARD_TILE = 64  # queries, and keys
+BACKWARD_TURN = 32  # queries at a time in the portable backward, whose registers hold no more
+# In float16, dS and K count their integers in this unit, so that their product cannot overflow.
+HALF_UNIT = 2.0**-7
 
 ValueFormat = Literal["float16", "e4m3", "int8"]
 USUAL_ERROR: dict[ValueFormat, float] = {"float16": 0.012, "int8": 0.016, "e4m3": 0.04}
@@ -59,11 +62,6 @@ class Scheme:
 
 def padded_head_dim(head_dim: int) -> int:
     return max(ROTATION_WIDTH, 1 << (head_dim - 1).bit_length())
-
-
-def queries_per_turn(dim: int) -> int:
-    """In the portable dK and dV. So few that nothing spills, and two blocks fit a GeForce SM."""
-    return 4096 // dim
 
 
 def key_sample_stride(key_length: int) -> int:

@@ -133,10 +133,14 @@ def forward_variant(kernel_key: KernelKey) -> Verdict[Variant]:
 
 @functools.cache
 def backward_variant(kernel_key: KernelKey, deterministic: bool) -> Verdict[BackwardVariant]:
+    gpu = variants.gpu_of(kernel_key.device)
+    forwards = variants.variants(gpu, kernel_key.head_dim, kernel_key.values)
+    if not any(variants_after(each, deterministic) for each in forwards):
+        return None, ()  # and nothing is compiled
     forward, failures = forward_variant(kernel_key)
-    if forward is None:
-        return None, failures
-    return _first_sound(variants_after(forward, deterministic), _backward_errors, kernel_key)
+    choices = [] if forward is None else variants_after(forward, deterministic)
+    variant, more = _first_sound(choices, _backward_errors, kernel_key)
+    return variant, failures + more
 
 
 @functools.cache

@@ -41,7 +41,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return self.backend.name + _STRATEGY_NAMES[self.strategy]
+        return self.backend.name + self.backend.variant + _STRATEGY_NAMES[self.strategy]
 
     @property
     def label(self) -> str:
@@ -169,7 +169,8 @@ def competitors(spec: CallSpec, name: str) -> list[Backend]:
     }
     return [
         backend
-        for backend in registry.all_backends()
+        for named in registry.all_backends()
+        for backend in (named, *named.alternatives)
         if here[backend.competes]
         and _may_choose(name, backend, spec)
         and is_switched_on(backend, spec)

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import torch
 
 from attnsel.compat import ops, state
-from attnsel.core.call import READ, Call, Options
+from attnsel.core.call import EXAMPLE, READ, Call, Options
 from attnsel.core.spec import SUBCLASS, TRANSFORM, CallSpec, MaskSpec, Switches
 from attnsel.masks.blocks import Blocks
 from attnsel.masks.convert import is_key_mask
@@ -110,6 +110,7 @@ def describe(call: Call, options: Options, conditions: Conditions) -> CallSpec:
         deterministic=deterministic,
         enabled=Switches(*switches),
         opaque=conditions.opaque,
+        is_example=EXAMPLE in options.applied,
         sparse=conditions.policy.sparse if conditions.policy else None,
         max_error=conditions.policy.max_error if conditions.policy else None,
     )

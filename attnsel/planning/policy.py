@@ -156,7 +156,7 @@ def _requested_keeping(given: object) -> KeepOutputs:
     where, variable = keeping.parse_keep_outputs(given), keeping.VARIABLE
     override = keeping.parse_keep_outputs(os.environ.get(variable, ""), f" in {variable}")
     if override is None:
-        return where or False
+        return "auto" if where is None else where
     announce(variable, str(override), "keep_outputs")
     return override
 
@@ -178,7 +178,7 @@ def requested_policy(
     on_nonfinite: OnNonFinite = None,
     training: bool = False,
     max_error: float | None = None,
-    keep_outputs: KeepOutputs = False,
+    keep_outputs: KeepOutputs = "auto",
 ) -> Policy:
     reaction, max_error = _requested_reaction(on_nonfinite), _requested_max_error(max_error)
     where = _requested_keeping(keep_outputs)

@@ -12,7 +12,7 @@ from attnsel.adapters.transforms.size_workarounds import span
 from attnsel.compat import state
 from attnsel.compat.names import hint
 from attnsel.core.cache import plans
-from attnsel.core.call import Call, Options, Run
+from attnsel.core.call import EXAMPLE, Call, Options, Run
 from attnsel.core.spec import CallSpec
 from attnsel.dispatch import run
 from attnsel.dispatch.caller import Caller
@@ -55,7 +55,7 @@ def _traceable_plan(call: Call, options: Options, policy: Policy) -> tuple[Run, 
         # The compiler may leave out the copy that a workaround makes of a view.
         if spec.misaligned_start or Planner(spec, options, conditions).must_read_mask():
             return None
-        plan = _plan_for_example(call, options, policy)
+        plan = _plan_for_example(call, options.after(EXAMPLE), policy)
         assert plan.candidate is not None
         (candidate,), _ = candidates_of(plan.candidate.backend, spec)
         candidate = replace(candidate, max_error=plan.candidate.max_error)

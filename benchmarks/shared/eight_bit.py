@@ -8,6 +8,8 @@ import torch
 
 import attnsel
 from attnsel.kernels.backward import reference as reference_backward
+from attnsel.kernels.forward.reference import value_grid
+from attnsel.kernels.scheme import Scheme
 from benchmarks.shared.peers import NO_BUDGET
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -17,7 +19,8 @@ class Simulated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
         weights = reference_backward.weights(query, key, query.shape[3] ** -0.5, 64)
-        output = (weights @ value.float()).to(value.dtype)
+        step, shift = (x.float() for x in value_grid(value, Scheme("int8", 64)))
+        output = (weights @ ((value - shift) / step).round() * step + shift).to(value.dtype)
         ctx.save_for_backward(query, key, value, output)
         return output
 

@@ -80,24 +80,32 @@ pool_of = functools.cache(Pool)
 
 
 class OnHost:
-    """One output. A backward meets them in reverse, so each one fetches the one before it."""
+    """One output. A backward meets them in reverse, so each one fetches the one before it.
+
+    The newest stays on the device too, since the backward starts with it.
+    """
 
     def __init__(self, pool: Pool, chunks: list[torch.Tensor], out: torch.Tensor) -> None:
         self._pool, self._chunks, self._layout = pool, chunks, (out.shape, out.stride())
-        self._dtype, self._arriving = out.dtype, list[torch.Tensor]()
+        self._dtype, self._arriving = out.dtype, [out.as_strided((_elements(out),), (1,))]
+        self._is_uploaded = False
         self._before, pool.last = pool.last, weakref.ref(self)
+        if self._before is not None and (before := self._before()) is not None:
+            before._arriving.clear()
         weakref.finalize(self, pool.free.extend, chunks).atexit = False
-        pool.start_copy(out.as_strided((_elements(out),), (1,)), chunks, upload=False)
+        pool.start_copy(self._arriving[0], chunks, upload=False)
 
     def _fetch(self) -> None:
         if not self._arriving:
             size, device = span(*self._layout) + 1, self._pool.device
             self._arriving = [torch.empty(size, dtype=self._dtype, device=device)]
             self._pool.start_copy(self._arriving[0], self._chunks, upload=True)
+            self._is_uploaded = True
 
     def __call__(self) -> torch.Tensor:
         self._fetch()
-        self._pool.finish_copies()
+        if self._is_uploaded:
+            self._pool.finish_copies()
         if self._before is not None and (before := self._before()) is not None:
             with contextlib.suppress(torch.OutOfMemoryError):
                 before._fetch()

@@ -9,6 +9,7 @@ from attnsel.kernels.backward.saved import Saved, empty_gradients
 from attnsel.kernels.backward.tile import (
     CHANNELS,
     TILE,
+    locate,
     quantised_rows,
     row_offsets,
     store_unrotated,
@@ -19,13 +20,6 @@ from attnsel.kernels.hopper_ring import descriptor
 from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import BACKWARD_TILE, LOG2_E
-
-
-@triton.jit
-def _locate(heads: tl.tensor, length: tl.tensor) -> tl.tuple:
-    blocks = tl.cdiv(length, TILE)
-    batch_head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    return batch_head // heads, batch_head % heads, block * TILE + tl.arange(0, TILE)
 
 
 @triton.jit
@@ -61,7 +55,7 @@ def _prepare_queries(
     HEAD_DIM: tl.constexpr,
     D: tl.constexpr,
 ) -> None:  # fmt: skip
-    batch, head, rows = _locate(heads, length)
+    batch, head, rows = locate(heads, length)
     channels = tl.arange(0, D)[None, :]
     is_there = (rows < length)[:, None] & (channels < HEAD_DIM)
     Q += ((batch * q_batch + head * q_head + rows * q_row) * STRIDE_UNIT)[:, None]
@@ -100,7 +94,7 @@ def _finish_dq(
     HEAD_DIM: tl.constexpr,
     D: tl.constexpr,
 ) -> None:  # fmt: skip
-    batch, head, rows = _locate(heads, length)
+    batch, head, rows = locate(heads, length)
     DQSums += tl.program_id(0).to(tl.int64) * (TILE * D) + tl.arange(0, TILE * CHANNELS)
     sums = ()
     for part in tl.static_range(D // CHANNELS):

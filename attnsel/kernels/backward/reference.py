@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from attnsel.kernels import scheme
-from attnsel.kernels.forward.reference import balancing_gains, rotate, rotation
+from attnsel.kernels.forward.reference import balancing_gains, rotate, rotation, value_grid
 
 
 def _rounded(x: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -15,14 +15,12 @@ def _rounded(x: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, torc
     return (x / step).round(), step
 
 
-def _as_key(
-    x: torch.Tensor, keys_per_tile: int, gains: torch.Tensor | float = 1.0
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Centred, balanced, rotated and rounded with a step for each tile; and the mean."""
+def _as_key(x: torch.Tensor, keys_per_tile: int, gains: torch.Tensor) -> torch.Tensor:
+    """Centred, balanced, rotated and rounded with a step for each tile."""
     mean = x[..., :: scheme.key_sample_stride(x.shape[-2]), :].float().mean(-2, keepdim=True)
     tiles = rotate(((x - mean) / 2).to(x.dtype).float() / gains).split(keys_per_tile, -2)
     rounded = torch.cat([torch.mul(*_rounded(tile, (-2, -1))) for tile in tiles], -2)
-    return rounded * (2 / scheme.ROTATION_WIDTH), mean
+    return rounded * (2 / scheme.ROTATION_WIDTH)
 
 
 def _unrotated(x: torch.Tensor) -> torch.Tensor:
@@ -30,9 +28,9 @@ def _unrotated(x: torch.Tensor) -> torch.Tensor:
     return (groups @ rotation().to(x).T).flatten(-2)
 
 
-def _product(weights: torch.Tensor, operand: torch.Tensor, tile: int) -> torch.Tensor:
+def _product(weights: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
     """With a step for each row of each tile of the weights, and the rotation undone."""
-    length = weights.shape[-1]
+    length, tile = weights.shape[-1], scheme.BACKWARD_TURN
     tiles = F.pad(weights, (0, -length % tile)).unflatten(-1, (-1, tile))
     return _unrotated(torch.mul(*_rounded(tiles, (-1,))).flatten(-2)[..., :length] @ operand)
 
@@ -43,7 +41,7 @@ def weights(
     """P, from the same INT8 logits in the forward and the backward."""
     gains = balancing_gains(query, key)
     rows = torch.mul(*_rounded(rotate(query * gains), (-1,)))
-    return (rows @ _as_key(key, keys_per_tile, gains)[0].mT * scale).softmax(-1)
+    return (rows @ _as_key(key, keys_per_tile, gains).mT * scale).softmax(-1)
 
 
 def gradients(
@@ -59,16 +57,16 @@ def gradients(
     gains = balancing_gains(query, key)
     q, query_step = _rounded(rotate(query * gains), (-1,))
     g, gradient_step = _rounded(rotate(gradient.float()), (-1,))
-    (k, _), (v, value_mean) = _as_key(key, keys_per_tile, gains), _as_key(value, keys_per_tile)
-    p, dp = weights(query, key, scale, keys_per_tile), g @ v.mT * gradient_step
-    estimate = (gradient * (output - value_mean)).sum(-1, keepdim=True)
-    rough = p * (dp - estimate)
-    residual = rough.sum(-1, keepdim=True)
-    tile, turn = scheme.BACKWARD_TILE, scheme.queries_per_turn(q.shape[-1])
-    dq = (_product(rough, k, tile) - residual * _product(p, k, tile)) * scale
-    ds = (rough - p * residual) * query_step
-    dk = _product(ds.mT, q, turn) * (scale / scheme.ROTATION_WIDTH)
-    dv = _product((p * gradient_step).mT, g, turn) / scheme.ROTATION_WIDTH
+    value_scale, shift = (
+        x.float() for x in value_grid(value, scheme.Scheme("int8", keys_per_tile))
+    )
+    scaled = torch.mul(*_rounded(gradient * value_scale, (-1,)))
+    delta = (scaled * (output - shift) / value_scale).sum(-1, keepdim=True)
+    p = weights(query, key, scale, keys_per_tile)
+    ds = p * (scaled @ ((value - shift) / value_scale).round().mT - delta)
+    dq = _unrotated(ds @ _as_key(key, keys_per_tile, gains)) * scale
+    dk = _product((ds * query_step).mT, q) * (scale / scheme.ROTATION_WIDTH)
+    dv = _product((p * gradient_step).mT, g) / scheme.ROTATION_WIDTH
     dq, dk, dv = (each[..., : query.shape[-1]] for each in (dq, dk, dv))
     return [dq * gains, dk / gains, dv]
 
@@ -87,5 +85,5 @@ def hopper_gradients(
     q, v, g = query.float(), value.float(), gradient.float()
     ds = (p * (g @ v.mT - (g * output).sum(-1, keepdim=True))).to(query.dtype).float()
     gains = balancing_gains(query, key)
-    dq = _unrotated(ds @ _as_key(key, keys_per_tile, gains)[0])[..., : query.shape[-1]]
+    dq = _unrotated(ds @ _as_key(key, keys_per_tile, gains))[..., : query.shape[-1]]
     return [dq * gains * scale, ds.mT @ q * scale, p.mT @ g]

@@ -1,4 +1,4 @@
-"""What the backward's two kernels do alike: a tile's four INT8 products, and the way out."""
+"""The backwards' parts: quantising rows, a tile's INT8 products, and the way out."""
 
 import triton
 import triton.language as tl
@@ -16,6 +16,14 @@ RUN = tl.constexpr(32)
 
 
 @triton.jit
+def locate(heads: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """The sample, the head and the rows of a program that takes TILE queries."""
+    blocks = tl.cdiv(length, TILE)
+    batch_head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    return batch_head // heads, batch_head % heads, block * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
 def row_offsets(D: tl.constexpr) -> tl.tensor:
     return tl.arange(0, TILE)[:, None] * D + tl.arange(0, D)[None, :]
 
@@ -29,16 +37,6 @@ def quantised_rows(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_operand(Rows: tl.tensor, Columns: tl.tensor, x: tl.tensor, TURN: tl.constexpr) -> None:
-    """An INT8 operand must be contiguous along the summed axis, so it is kept both ways."""
-    D: tl.constexpr = x.shape[1]
-    tl.store(Rows + row_offsets(D), x)
-    rows = tl.arange(0, TILE)[None, :]
-    offsets = (rows // TURN * D + tl.arange(0, D)[:, None]) * TURN + rows % TURN
-    tl.store(Columns + offsets, operand_order(tl.trans(x)))
-
-
-@triton.jit
 def products(own: tl.tensor, Rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """[own rows, COUNT other rows], in float32."""
     D: tl.constexpr = own.shape[1]
@@ -47,11 +45,11 @@ def products(own: tl.tensor, Rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def zero_sum(D: tl.constexpr) -> tl.tuple:
-    """A [TILE, D] sum, in parts of CHANNELS."""
+def zero_sum(ROWS: tl.constexpr, D: tl.constexpr) -> tl.tuple:
+    """A [ROWS, D] sum, in parts of CHANNELS."""
     parts = ()
     for _ in tl.static_range(D // CHANNELS):
-        parts += (tl.zeros([TILE, CHANNELS], tl.float32),)  # type: ignore[assignment]
+        parts += (tl.zeros([ROWS, CHANNELS], tl.float32),)  # type: ignore[assignment]
     return parts
 
 
@@ -61,7 +59,7 @@ def biased(parts: tl.tuple) -> tl.tuple:
 
     It lasts for one run, since Triton 3.3 cannot return it inside another tuple.
     """
-    return parts, tl.zeros([TILE], tl.float32)
+    return parts, tl.zeros([parts[0].shape[0]], tl.float32)
 
 
 @triton.jit
@@ -76,10 +74,8 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def accumulate(
-    total: tl.tuple, weights: tl.tensor, scale: tl.tensor, Columns: tl.tensor
-) -> tl.tuple:
-    """Add `scale` times the product of the weights, in INT8 with a step for each row.
+def accumulate(total: tl.tuple, weights: tl.tensor, Columns: tl.tensor) -> tl.tuple:
+    """Add the product of the weights, in INT8 with a step for each row.
 
     It is added with its bias, which saves a conversion of every element.
     """
@@ -87,7 +83,7 @@ def accumulate(
     COUNT: tl.constexpr = weights.shape[1]
     step = tl.maximum(tl.max(tl.abs(weights), 1) * (1 / 127), 1e-37)
     levels = tl.fma(weights, _reciprocal(step)[:, None], FLOAT_BIAS).to(tl.int32, bitcast=True)
-    levels, step = operand_order(levels).to(tl.int8), step * scale
+    levels = operand_order(levels).to(tl.int8)
     Columns += tl.arange(0, CHANNELS)[:, None] * COUNT + tl.arange(0, COUNT)[None, :]
     added = ()
     for part in tl.static_range(len(parts)):
@@ -120,7 +116,10 @@ def store_unrotated(
     dtype: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16
     PARTS: tl.constexpr = WIDTH // CHANNELS
     for group in tl.static_range(len(sums) // PARTS):
-        result, channels = tl.zeros([TILE, WIDTH], tl.float32), tl.arange(0, WIDTH)[None, :]
+        result, channels = (
+            tl.zeros([Rows.shape[0], WIDTH], tl.float32),
+            tl.arange(0, WIDTH)[None, :],
+        )
         for part in tl.static_range(PARTS):
             matrix = hadamard(channels, tl.arange(0, CHANNELS)[:, None] + part * CHANNELS)
             result = tl.dot(sums[group * PARTS + part].to(dtype), matrix.to(dtype), result)

@@ -39,8 +39,16 @@ def _on_hopper(*arguments: Any) -> list[torch.Tensor]:
 
 def variants_after(forward: Variant, deterministic: bool) -> list[BackwardVariant]:
     """Fastest first. The Hopper backward sums dQ with atomics, in an order that varies."""
-    backward = functools.partial(portable.backward, forward.formats)
-    general = BackwardVariant("portable backward", forward, backward)
     if forward.name == HOPPER and not deterministic:
-        return [BackwardVariant("Hopper backward", forward, _on_hopper), general]
-    return [general]
+        return [BackwardVariant("Hopper backward", forward, _on_hopper)]
+    if forward.formats.values != "int8":  # the portable dP needs the forward's V in INT8
+        return []
+    general = functools.partial(
+        portable.backward, formats=forward.formats, deterministic=deterministic
+    )
+    names = {True: "portable backward, float16 sums", False: "portable backward"}
+    return [
+        BackwardVariant(name, forward, functools.partial(general, fp16_accumulation=is_narrow))
+        for is_narrow, name in names.items()
+        if not is_narrow or "GeForce" in forward.gpu.name
+    ]

@@ -101,6 +101,14 @@ def softmax_step(scores: tl.tensor, top: tl.tensor, slope: tl.tensor) -> tl.tupl
 
 
 @triton.jit
+def merging(top: tl.tensor, other_top: tl.tensor, slope: tl.tensor) -> tl.tuple:
+    """What rescales the sums so far, what rescales another span's, and the new top."""
+    new_top = tl.maximum(top, other_top)
+    finite_top = tl.where(new_top == float("-inf"), 0.0, new_top)
+    return tl.exp2((top - finite_top) * slope), tl.exp2((other_top - finite_top) * slope), new_top
+
+
+@triton.jit
 def _attend_tiles(
     state: tl.tuple,
     query: tl.tensor,

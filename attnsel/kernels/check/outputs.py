@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels.check import exact, scheme
-from attnsel.kernels.check.exact import attend, finish, slope_of
+from attnsel.kernels.check.exact import attend, finish, merging, slope_of
 from attnsel.kernels.check.sample import (
     BLOCK,
     KEY_PEAK,
@@ -91,13 +91,10 @@ def _compare(
     top = total - float("inf")
     for span in tl.range(bound(spans), num_stages=4):
         part = batch_head * spans + span
-        own_top = tl.load(Masses + part * 2 * samples + samples + draws)
-        new_top = tl.maximum(top, own_top)
-        finite_top = tl.where(new_top == float("-inf"), 0.0, new_top)
-        old, new = tl.exp2((top - finite_top) * slope), tl.exp2((own_top - finite_top) * slope)
+        old, new, top = merging(top, tl.load(Masses + part * 2 * samples + samples + draws), slope)
         own = tl.load(Parts + (part * samples + draws)[:, None] * D + tl.arange(0, D)[None, :])
         acc = acc * old[:, None] + own * new[:, None]
-        total, top = total * old + tl.load(Masses + part * 2 * samples + draws) * new, new_top
+        total = total * old + tl.load(Masses + part * 2 * samples + draws) * new
     right, lse = finish(acc, total, top, slope)
     rows = tl.load(Rows + batch_head * samples + draws)
     Head = head_of(Out, tl.program_id(0) // heads, tl.program_id(0) % heads)

@@ -93,7 +93,6 @@ def write_tiles(
     formats: Scheme,
     sorting: Sorting | None = None,
     *,
-    balanced: bool = True,
     max_error: float = math.inf,
 ) -> Operands:
     """The second pass. The kernels skip a head that is sure to miss `max_error`."""
@@ -124,7 +123,7 @@ def write_tiles(
             *wide_strides(keys), *wide_strides(values), partials, *tensors, offsets,
             norm_limit, tiles, samples,
             HEAD_DIM=head_dim, D=dim, N=tile_keys, VALUE_PEAK=formats.value_peak,
-            BOUNDED=formats.integer_softmax, BALANCED=balanced, SORTED=sorting is not None,
+            BOUNDED=formats.integer_softmax, SORTED=sorting is not None,
             SUMMARIES=bool(are_summaries),
         )  # fmt: skip
     sizes = (kv_heads, key_length, tiles)

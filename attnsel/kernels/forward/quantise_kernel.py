@@ -200,7 +200,6 @@ def quantise_keys_and_values(
     N: tl.constexpr,
     VALUE_PEAK: tl.constexpr,
     BOUNDED: tl.constexpr,
-    BALANCED: tl.constexpr,
     SORTED: tl.constexpr,  # each head has an order of its own
     SUMMARIES: tl.constexpr,  # K and V have a row for each whole tile, to go after those tiles
 ) -> None:
@@ -222,8 +221,6 @@ def quantise_keys_and_values(
         first_tile, rows = first_tile + tl.cdiv(length, N), count // N
     if tl.program_id(0) % 2 == 1:
         query_gain, key_gain, factor, norms = _gains(Partials, key_mean, to_mean, HEAD_DIM)
-        if not BALANCED:
-            query_gain, key_gain, factor = 0 * query_gain + 1, 0 * key_gain + 1, 1.0
         if tl.program_id(1) == 0:
             # A head that is sure to miss the budget gets no keys, and gives NaN for the check.
             is_hopeless = tl.sqrt(norms) > norm_limit

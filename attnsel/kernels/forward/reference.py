@@ -52,8 +52,8 @@ def _narrow(x: torch.Tensor, formats: Scheme) -> torch.Tensor:
     return x.to(torch.float8_e4m3fn if formats.values == "e4m3" else torch.float16).double()
 
 
-def _rounded_values(value: torch.Tensor, formats: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
-    """V less its shift, and the shift."""
+def value_grid(value: torch.Tensor, formats: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each channel's scale and shift."""
     value = value.double()
     lowest, highest = value.aminmax(dim=-2, keepdim=True)
     middle, peak = (lowest + highest) / 2, formats.value_peak
@@ -66,7 +66,7 @@ def _rounded_values(value: torch.Tensor, formats: Scheme) -> tuple[torch.Tensor,
     else:
         shift = torch.zeros_like(middle)
         scale = 2 ** ((torch.maximum(highest, -lowest) / peak).clamp_min(1e-36).log2().floor() + 1)
-    return _narrow((value - shift) / scale, formats) * scale, shift
+    return scale, shift
 
 
 def attention(
@@ -101,5 +101,6 @@ def attention(
     tile_maxima = torch.stack(maxima)
     shares = 2 ** (tile_maxima - tile_maxima.amax(0))
     joined = torch.cat([tile * share for tile, share in zip(weights, shares, strict=True)], -1)
-    values, shift = _rounded_values(value, formats)
+    step, shift = value_grid(value, formats)
+    values = _narrow((value.double() - shift) / step, formats) * step
     return joined @ values / (torch.stack(sums) * shares).sum(0) + shift

@@ -98,8 +98,10 @@ class Benchmark:
             return verify.reference(sample, self._spec.scale)[:, :1]
 
     def _time(self, candidate: Candidate, repeats: int) -> float:
-        seconds = timing.seconds_per_call(self._call(candidate), repeats, self._spec.device)
-        return seconds * self._scale
+        device = self._spec.device
+        on_gpu_alone = self._spec.is_example and device.type == "cuda"
+        timer = timing.gpu_seconds_per_call if on_gpu_alone else timing.seconds_per_call
+        return timer(self._call(candidate), repeats, device) * self._scale
 
     def _check(self, candidate: Candidate) -> None:
         """A lossy candidate is checked in every call instead."""

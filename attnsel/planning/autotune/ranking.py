@@ -130,6 +130,7 @@ def _measuring(device: torch.device) -> Iterator[None]:
 
 def _measure(candidates: list[Candidate], call: Call, spec: CallSpec, tries: int) -> _Timings:
     start, machine, kind = time.perf_counter(), key.machine(spec), key.tuning_key(spec)._asdict()
+    kind |= {"compiled": True} if spec.is_example and spec.device.type == "cuda" else {}
     stored = cache.load(machine, kind)
     with _measuring(spec.device):
         benchmark = Benchmark(call, spec, machine)
@@ -175,7 +176,7 @@ def rank(call: Call, spec: CallSpec, name: str) -> Ranking:
     if [each.backend.exact for each in candidates] in ([], [True]):
         return Ranking([], skipped)
     labels = tuple(each.label for each in candidates)
-    kind = (key.tuning_key(spec), spec.device, spec.return_lse, labels)
+    kind = (key.tuning_key(spec), spec.device, spec.return_lse, spec.is_example, labels)
     with _lock:
         timings = _timings.get(kind)
         if state.is_capturing(spec.device):

@@ -14,6 +14,7 @@ import torch
 from attnsel.compat import state
 
 _T = TypeVar("_T")
+_MOST_QUEUED, _LONGEST_WAIT = 16, 0.005
 
 
 def wait_for(device: torch.device) -> None:
@@ -28,6 +29,19 @@ def seconds_per_call(run: Callable[[], object], repeats: int, device: torch.devi
         run()
     wait_for(device)
     return (time.perf_counter() - start) / repeats
+
+
+def gpu_seconds_per_call(run: Callable[[], object], repeats: int, device: torch.device) -> float:
+    """Without the host's time: the calls queue up behind a kernel that waits."""
+    repeats = min(repeats, _MOST_QUEUED)
+    start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+    state.keep_gpu_busy(min(2 * repeats * seconds_per_call(run, repeats, device), _LONGEST_WAIT))
+    start.record()
+    for _ in range(repeats):
+        run()
+    end.record()
+    wait_for(device)
+    return start.elapsed_time(end) / 1e3 / repeats
 
 
 def in_turns(candidates: Sequence[_T], rounds: int = 4) -> Iterator[_T]:
