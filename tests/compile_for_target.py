@@ -22,12 +22,16 @@ from benchmarks.shared.cross_compile import compiled_by
 def compile_for(gpu, variant, head_dim, dtype, causal, masked, lse=False, backward=False):
     """The kernels of one call. Attention's are last."""
     tensor = torch.empty(1, 2, 16, head_dim, dtype=dtype, device="meta")
-    keep = torch.empty(1, 16, dtype=torch.bool, device="meta") if masked else None
+    shape = (1, 1, 16, 6) if masked is torch.int32 else (1, 1, 1, 16)
+    kind = torch.bool if masked is True else masked
+    keep = torch.empty(shape, dtype=kind, device="meta") if masked else None
     options = {"causal": causal, "scale": 1.0}
 
     def train(program, *inputs):
         results = variant.forward(program, *inputs, **options, lse=True)
-        fastest = variants_after(variant, deterministic=head_dim == 40)[0]
+        fastest = variants_after(
+            variant, deterministic=head_dim == 40 and not variant.gpu.has_wgmma
+        )[0]
         fastest.backward(program, *inputs, *results, tensor, **options)
 
     sample = functools.partial(variant.forward, **options, lse=lse)
@@ -79,6 +83,10 @@ for part in sys.argv[3:]:
     kind, dim = part.split(":")[0], int(part.split(":")[1])
     if kind == "check":
         note(part, "", compile_check(gpu, dim, *FORMS[dim]))
+    elif kind in ("edges", "bias"):
+        variant = variants.variants(gpu, dim, "float16" if gpu.has_wgmma else "int8")[0]
+        mask = torch.int32 if kind == "edges" else torch.float32
+        note(part, "", compile_for(gpu, variant, dim, torch.bfloat16, False, mask, backward=True))
     elif kind == "backward":
         variant = variants.variants(gpu, dim, "float16" if gpu.has_wgmma else "int8")[0]
         note(part, "", compile_for(gpu, variant, dim, *FORMS[dim], backward=True))

@@ -13,6 +13,7 @@ from support import math_attention, math_lse
 
 from attnsel.compat import state
 from attnsel.core.tensors import are_aligned
+from attnsel.masks.convert import from_edges
 from attnsel.planning.autotune import timing
 
 
@@ -22,14 +23,21 @@ def _checked(query, key, value, keep):
     assert query.dtype == key.dtype == value.dtype and query.element_size() == 2
     assert query.shape[1] % key.shape[1] == query.shape[3] % 8 == 0 and key.shape[2] > 0
     assert all(are_aligned(x.stride()) for x in (query, key, value))
-    assert keep is None or (keep.dtype, keep.shape[1:]) == (torch.bool, (1, 1, key.shape[2]))
+    if keep is not None:
+        is_edges = keep.dtype == torch.int32
+        assert keep.shape[1:] == ((1, query.shape[2], 6) if is_edges else (1, 1, key.shape[2]))
+        assert keep.dtype == torch.bool or (len(keep), keep.element_size()) == (len(query), 4)
+
+
+def _dense(mask, key):
+    return None if mask is None else from_edges(mask, key.shape[2])
 
 
 def _forward(formats, program, query, key, value, keep, *, causal, scale, lse=False, **_):
     from attnsel.kernels.forward import reference
 
     def compute(query, key, value, keep):
-        options = dict(is_causal=causal, scale=scale, enable_gqa=True)
+        options, keep = dict(is_causal=causal, scale=scale, enable_gqa=True), _dense(keep, key)
         if keep is None and not causal and query.shape[1] == key.shape[1]:
             yield reference.attention(query, key, value, scale, formats)
         else:
@@ -45,7 +53,7 @@ def _forward(formats, program, query, key, value, keep, *, causal, scale, lse=Fa
 
 def _backward(program, query, key, value, keep, out, lse, gradient, *, causal, scale):
     def compute(query, key, value, keep, lse, gradient):
-        options = dict(is_causal=causal, scale=scale, enable_gqa=True)
+        options, keep = dict(is_causal=causal, scale=scale, enable_gqa=True), _dense(keep, key)
         assert torch.allclose(lse, math_lse(query, key, keep, **options).float(), atol=1e-3)
         leaves = [x.detach().double().requires_grad_() for x in (query, key, value)]
         with timing.own_autograd():

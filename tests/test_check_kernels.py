@@ -14,6 +14,8 @@ from attnsel.kernels.check.scheme import Rules
 from attnsel.kernels.check.views import Problem
 from attnsel.kernels.forward import variants
 from attnsel.kernels.program import run_once
+from attnsel.kernels.verify import trial_edges
+from attnsel.masks.convert import from_edges
 from attnsel.planning import budget_in_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -25,6 +27,8 @@ MASKS = {
     "causal": lambda *_: None,
     "keys": lambda _, keys: torch.rand(1, 1, 1, keys, device=DEVICE) < 0.7,
     "dense": lambda *sizes: torch.rand(1, 2, *sizes, device=DEVICE).tril(150) > 0.5,
+    "edges": lambda *sizes: trial_edges(*sizes).to(DEVICE),
+    "key bias": lambda _, keys: torch.randn(1, 1, 1, keys, device=DEVICE),
     "bias": lambda *sizes: torch.randn(1, 1, *sizes, device=DEVICE).bfloat16(),
 }
 
@@ -64,16 +68,18 @@ def test_the_sample_is_the_references(length):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
-    ("form", "dim"), [("none", 256), ("causal", 40), ("keys", 128), ("dense", 64), ("bias", 64)]
+    ("form", "dim"),
+    [("none", 256), ("causal", 40), ("keys", 128), ("dense", 64), ("bias", 64), ("edges", 64)],
 )
 def test_the_head_over_budget_is_redone_and_the_other_keeps_its_bits(way, form, dim):
     tensors, mask = random_qkv(1, 2, 150, 300, dim, kv_heads=1), MASKS[form](150, 300)
     if form == "dense":
         mask[:, :, 5] = False
     options = dict(is_causal=form == "causal", enable_gqa=True)
+    dense = from_edges(mask, 300) if form == "edges" else mask
     right, right_lse = (
-        math_attention(*tensors, mask, **options),
-        math_lse(*tensors[:2], mask, **options),
+        math_attention(*tensors, dense, **options),
+        math_lse(*tensors[:2], dense, **options),
     )
     out, lse = noisy(right, 0.03, 0.07), (right_lse + 0.001).float()
     before, rules = out.clone(), Rules(0.05, dim**-0.5, form == "causal", judges_lse=True)
@@ -124,7 +130,8 @@ def test_a_run_of_small_rows_that_is_far_off_is_redone(way):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
-    ("form", "dim", "wrong"), [("none", 128, 0), ("causal", 40, 1), ("keys", 64, 2)]
+    ("form", "dim", "wrong"),
+    [("none", 128, 0), ("causal", 40, 1), ("keys", 64, 2), ("edges", 64, 1), ("key bias", 64, 0)],
 )
 def test_a_head_with_one_gradient_over_budget_is_redone(way, form, dim, wrong):
     tensors, mask = random_qkv(1, 4, 100, 140, dim, kv_heads=2), MASKS[form](100, 140)
@@ -132,10 +139,11 @@ def test_a_head_with_one_gradient_over_budget_is_redone(way, form, dim, wrong):
         dict(is_causal=form == "causal", enable_gqa=True),
         torch.randn_like(tensors[0]),
     )
-    out, *right = results(math_attention, [x.double() for x in tensors], mask, options, gradient)
+    dense = from_edges(mask, 140) if form == "edges" else mask
+    out, *right = results(math_attention, [x.double() for x in tensors], dense, options, gradient)
     found = [noisy(x, *[0.06] * x.shape[1]) for x in right]
     found[wrong][:, -1] = noisy(right[wrong][:, -1:], 0.14)[:, 0]
-    before, lse = [x.clone() for x in found], math_lse(*tensors[:2], mask, **options).float()
+    before, lse = [x.clone() for x in found], math_lse(*tensors[:2], dense, **options).float()
     tensors = poisoned(tensors, mask) if form == "keys" else tensors
     forward = (noisy(out.detach(), *[0.01] * 4), lse, gradient)
     verdicts = mend(way, Rules(0.05, dim**-0.5, form == "causal"), *tensors, mask, *forward, *found)

@@ -84,7 +84,7 @@ CASES = {
     "causal-more-keys": Case({}, CAUSAL),
     "causal-more-queries": Case({"queries": 150}, CAUSAL),
     "causal-one-query": Case({"queries": 1}, CAUSAL),
-    "causal-and-padding": Case({}, CAUSAL, lambda: padding(END, MIDDLE), True),
+    "causal-and-padding": Case({}, CAUSAL, lambda: padding(END, MIDDLE), "padding"),
     "causal-and-full-mask": Case({}, CAUSAL, lambda: padding(NOTHING)),
     "mask-keeps-all": Case({}, {}, lambda: torch.ones(50, 77, dtype=torch.bool)),
     "padding": Case({}, {}, lambda: padding(END, MIDDLE), "padding"),
@@ -158,6 +158,9 @@ def test_backend_is_right_or_refuses_as_check_predicts(name, case, training, req
         name, dtype=tensors[0].dtype, mask=case.declared, training=training, head_dim=head_dim
     )
     assert {each.subject for each in predicted} == limit
+    is_key_bias = case is CASES["alibi-float32"] and name.startswith("int8")
+    if is_key_bias:  # which `check` cannot be told
+        predicted = [each for each in predicted if each.subject != "mask"]
     if not predicted:
         assert_matches_float64(name, tensors, mask, case.options, training)
         return

@@ -19,12 +19,12 @@ FLOAT16_SUMS = "portable kernel, float16 sums"
 # sm80, sm86 and sm89 share their instructions, but for FP8. So the RTX 3090, which has the least
 # shared memory, compiles everything, and the other two compile what is their own.
 TARGETS = {
-    "H100": (90, 227, "Hopper kernel", [*parts("float16 e4m3"), "int8:128", *AT_128]),
+    "H100": (90, 227, "Hopper kernel", [*parts("float16 e4m3"), "int8:128", "edges:128", *AT_128]),
     "GeForce RTX 3090": (
-        86, 99, FLOAT16_SUMS, [*parts("float16 int8 check"), *AT_128[:2], "sparse:256"]
+        86, 99, FLOAT16_SUMS, [*parts("float16 int8 check"), *AT_128[:2], "sparse:256", "edges:128"]
     ),
     "GeForce RTX 5090": (120, 99, FLOAT16_SUMS, parts("float16 int8 e4m3", [128, 256]) + AT_128),
-    "GeForce RTX 4090": (89, 99, FLOAT16_SUMS, ["float16:128", *parts("e4m3"), "backward:40"]),
+    "GeForce RTX 4090": (89, 99, FLOAT16_SUMS, ["float16:128", *parts("e4m3"), "bias:40"]),
     "A100": (80, 163, "portable kernel", ["float16:128"]),
 }  # fmt: skip
 

@@ -13,8 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import attnsel
 from attnsel.adapters import registry
 from attnsel.core.call import Call, Options
-from attnsel.masks import classify, summary
-from attnsel.masks.padding import Padding
+from attnsel.masks import breaks, classify
 from attnsel.planning.autotune import verify
 from attnsel.planning.candidates import candidates_of
 from attnsel.planning.describe import Conditions, describe
@@ -27,8 +26,9 @@ EXACT = every_backend(exact_only=True)
 def read(mask):
     """The mask's kind, and how many keys its first sample keeps."""
     found = classify.classify(mask, *mask.shape[2:], lambda: torch.tensor(10.0, device=mask.device))
-    kind = "dense" if isinstance(found, classify.Dense) else getattr(found, "kind", found or "none")
-    return kind, found.counts[0] if isinstance(found, Padding) else None
+    return (
+        (found, None) if isinstance(found, str) else (found.padding.kind, found.padding.counts[0])
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def read(mask):
 )
 @pytest.mark.parametrize("at_once", [2, 100], ids=["row-by-row", "whole"])
 def test_classifying(rows, kind, kept_keys, at_once, monkeypatch):
-    monkeypatch.setattr(summary, "_ELEMENTS_AT_ONCE", at_once)
+    monkeypatch.setattr(breaks, "_ELEMENTS_AT_ONCE", at_once)
     assert read(torch.tensor(rows, device=DEVICE)[None, None]) == (kind, kept_keys)
 
 

@@ -24,7 +24,6 @@ from attnsel.integrations.provided import (
     sageattention,
     xformers,
 )
-from attnsel.masks import window
 
 efficient = xformers.memory_efficient_attention
 needs_archives = pytest.mark.skipif(
@@ -70,7 +69,7 @@ def assert_same(actual, expected, leaves=(), limit=1e-5):
 def test_flash_attn_aligns_causal_and_windows_bottom_right(lengths, window_size, causal):
     tensors, mask = tokens_first(*lengths), flash_mask(*lengths, causal, window_size)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(window, "_ROWS_AT_ONCE", 4)
+        patch.setattr("attnsel.masks.blocks._BAND_ROWS", 4)
         out, lse, _ = flash_attn.flash_attn_func(
             *tensors, 0.0, 0.3, causal, window_size, return_attn_probs=True
         )
@@ -91,7 +90,7 @@ def test_every_backend_runs_bottom_right_causal(name, lengths, monkeypatch, plai
 
 
 def test_a_backend_without_masks_refuses_a_window_by_name(monkeypatch):
-    monkeypatch.setenv("ATTNSEL_BACKEND", "int8")
+    monkeypatch.setenv("ATTNSEL_BACKEND", "sdpa_flash")
     tensors = tokens_first(40, 40, torch.bfloat16, 64, training=False)
     with pytest.raises(attnsel.UnsupportedError, match=r"window_size=\(4, 4\)"):
         flash_attn.flash_attn_func(*tensors, window_size=(4, 4))

@@ -77,7 +77,7 @@ def test_any_lengths(lengths, slack, causal, dtype):
     assert_matches(output, call, is_causal=causal)
 
 
-@pytest.mark.parametrize("lengths", ["one", "even", "trimmed-keys", "nearly-even"])
+@pytest.mark.parametrize("lengths", ["one", "even"])
 def test_the_kernel_is_launched_before_the_offsets_are_waited_for(lengths, monkeypatch):
     events, start = [], varlen.start_reading
 

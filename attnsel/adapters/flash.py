@@ -52,7 +52,7 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     def run_varlen(spec: CallSpec, call: Call) -> Result:
         assert isinstance(call.structure, Segments)
         tokens, lengths = map(tokens_of, call.tensors), call.structure.lengths()
-        out = module.flash_attn_varlen_func(*tokens, **lengths, **options(spec))
+        out = module.flash_attn_varlen_func(*tokens, **lengths, **options(spec), causal=spec.causal)
         return Result(out[None].transpose(1, 2))
 
     return Kernel(

@@ -43,7 +43,9 @@ def load_from(tag: str, requirement: Requirement, platform: Platform, spec: Call
     def run_varlen(spec: CallSpec, call: Call) -> Result:
         assert isinstance(call.structure, Segments)
         tokens, lengths = map(tokens_of, call.tensors), call.structure.lengths()
-        found = module.flash_attn_varlen_func(*tokens, **lengths, **options(spec))
+        found = module.flash_attn_varlen_func(
+            *tokens, **lengths, **options(spec), causal=spec.causal
+        )
         return Result(_output(found)[None].transpose(1, 2))
 
     return Kernel(

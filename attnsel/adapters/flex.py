@@ -34,5 +34,6 @@ BACKEND = Backend(
     _load,
     requirements=(Requirement("triton", "triton", "jit"),),
     traceable=False,
-    competes="never",  # compiling it takes longer than timing all the others
+    takes_edges=True,
+    competes="on long calls with blocks",  # compiling it takes longer than timing all the others
 )

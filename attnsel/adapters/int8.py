@@ -13,12 +13,13 @@ from packaging.version import Version
 from attnsel.core.advice.target import parse_version
 from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
 from attnsel.core.budget import UNLIMITED
-from attnsel.core.call import Passes, Result
+from attnsel.core.call import Bind, Call, Passes, Result, Run
 from attnsel.core.limits import Limits, Reason
 from attnsel.core.platform import Platform, capability, package
 from attnsel.core.progress import announce_wait
 from attnsel.core.spec import HALF, CallSpec
 from attnsel.kernels.scheme import USUAL_ERROR, ValueFormat
+from attnsel.masks import convert
 
 if TYPE_CHECKING:
     from attnsel.kernels.backward.variants import BackwardVariant
@@ -54,12 +55,18 @@ def _slower_than(values: ValueFormat, platform: Platform) -> tuple[Backend, ...]
     )
 
 
+def _mask_dtype(spec: CallSpec) -> torch.dtype | None:
+    if spec.mask is None:
+        return None
+    return torch.float32 if spec.has_key_bias else spec.mask.dtype
+
+
 def kernel_key(spec: CallSpec, values: ValueFormat) -> KernelKey:
     from attnsel.kernels.verify import KernelKey
 
     announce_wait(spec.device.type)
     dtype, head_dim = getattr(torch, spec.cast_dtypes[0]), -(-spec.head_dim // 8) * 8
-    forms = (spec.causal, spec.mask is not None, spec.return_lse)
+    forms = (spec.causal, _mask_dtype(spec), spec.return_lse)
     return KernelKey(spec.device, dtype, head_dim, values, *forms)
 
 
@@ -71,11 +78,26 @@ def sound(verdict: tuple[_Variant | None, tuple[str, ...]]) -> tuple[_Variant, s
 
 
 def stand_ins(spec: CallSpec) -> list[torch.Tensor | None]:
-    """For recording: q, k, v and the key mask."""
+    """For recording: q, k, v and the mask."""
     from attnsel.kernels.program import stand_in
 
-    mask = spec.mask and torch.empty(spec.mask.shape, dtype=torch.bool, device="meta")
+    mask = spec.mask and torch.empty(spec.mask.shape, dtype=spec.mask.dtype, device="meta")
     return [*map(stand_in, spec.shapes, spec.strides, spec.dtypes), mask]
+
+
+def bias_in_float32(bind: Bind, spec: CallSpec) -> Run:
+    """With a row for each sample. Other masks come as the kernels take them."""
+    if spec.mask is None or not spec.has_key_bias:
+        return bind(spec)
+    shape = (spec.query_shape[0], 1, 1, spec.keys)
+    run = bind(spec._replace(mask=spec.mask._replace(shape=shape, dtype=torch.float32)))
+
+    def transformed(call: Call) -> Result:
+        assert call.mask is not None
+        bias = convert.additive(call.mask, torch.float32).expand(shape).contiguous()
+        return run(call.with_mask(bias, call.kept))
+
+    return transformed
 
 
 def kernel(bind: Callable[[CallSpec], Passes], source: str) -> Kernel:
@@ -83,7 +105,9 @@ def kernel(bind: Callable[[CallSpec], Passes], source: str) -> Kernel:
         bind,
         source,
         multiples_of_8(256),
+        mask_format=bias_in_float32,
         zeroes_empty_rows=True,
+        wide_bias=True,
         layout="query",
         calls_sdpa=False,
         recorded=True,
@@ -131,6 +155,8 @@ def _backend(name: str, label: str, values: ValueFormat) -> Backend:
         requirements=(_TRITON,),
         other_reasons=triton_reasons,
         key_mask=True,
+        key_bias=True,
+        takes_edges=True,
         returns_lse=True,
         slower_than=functools.partial(_slower_than, values),
     )

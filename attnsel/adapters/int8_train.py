@@ -10,7 +10,7 @@ import torch
 
 from attnsel.adapters import int8
 from attnsel.core.backend import Kernel
-from attnsel.core.call import Call, Gradients, Passes, Result, Run, on_each_call
+from attnsel.core.call import Bind, Call, Gradients, Passes, Result, Run
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
 from attnsel.core.spec import CallSpec
@@ -25,9 +25,9 @@ def _limits(platform: Platform, spec: CallSpec) -> Limits:
     return replace(int8.BACKEND.limits(platform, spec), max_head_dim=128)
 
 
-@on_each_call
-def _with_own_mask(run: Run, call: Call) -> Result:
-    return run(call.with_mask(convert.snapshot(call.mask), call.kept))
+def _with_own_mask(bind: Bind, spec: CallSpec) -> Run:
+    run = int8.bias_in_float32(bind, spec)
+    return lambda call: run(call.with_mask(convert.snapshot(call.mask), call.kept))
 
 
 def bind(variant: BackwardVariant, spec: CallSpec) -> Passes:

@@ -92,7 +92,7 @@ def _bind_varlen(spec: CallSpec) -> Passes:
 
     def options(call: Call) -> tuple[object, ...]:
         assert isinstance(call.structure, Segments)
-        return *call.structure.lengths().values(), spec.dropout, False
+        return *call.structure.lengths().values(), spec.dropout, spec.causal
 
     def forward(call: Call) -> Result:
         tokens = map(tokens_of, call.tensors)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attnsel.adapters import int8
-from attnsel.core.backend import Kernel
+from attnsel.core.backend import Backend, Kernel
 from attnsel.core.budget import UNLIMITED
 from attnsel.core.call import Call, Measured, Passes, Result
 from attnsel.core.limits import Reason
@@ -27,9 +27,16 @@ def why_unsuited(spec: CallSpec) -> str:
 
 def _other_reasons(platform: Platform, spec: CallSpec) -> Iterator[Reason]:
     yield from int8.triton_reasons(platform, spec)
-    if spec.causal or spec.blocks:
-        what = "is causal" if spec.causal else "has a mask of blocks"
-        yield "mask", f"the call {what}; sparse reorders the tokens.", "Use fast."
+    if spec.causal and not spec.blocks:
+        yield "mask", "the call is causal; sparse reorders the tokens.", "Use fast."
+
+
+def _for_block(platform: Platform, spec: CallSpec) -> Backend | None:
+    """Tokens are sorted within each block, so a small or causal one runs dense."""
+    if not spec.causal and spec.keys >= SHORTEST and spec.queries >= SHORTEST // 8:
+        return None
+    fit = (x for x in int8.fastest_first(platform) if x.usual_error(platform) <= _budget(spec))
+    return next(fit, int8.BACKEND)
 
 
 def _budget(spec: CallSpec) -> float:
@@ -67,6 +74,9 @@ BACKEND = replace(
     load=_load,
     max_error=_budget,
     other_reasons=_other_reasons,
+    key_bias=False,
+    takes_edges=False,
+    for_block=_for_block,
     returns_lse=False,
     traceable=False,
     competes="never",

@@ -13,7 +13,7 @@ from attnsel.core.budget import DEFAULT_MAX_ERROR, UNLIMITED
 from attnsel.core.errors import Rejection
 from attnsel.core.limits import Limits, Reason, reasons_against
 from attnsel.core.platform import Platform, package
-from attnsel.core.spec import CallSpec
+from attnsel.core.spec import CallSpec, dtype_name
 
 if TYPE_CHECKING:
     from attnsel.core.call import Passes, Transform
@@ -127,6 +127,12 @@ class Backend:
     """Replaces the check that every requirement works."""
     key_mask: bool = False
     """It takes a bool [B or 1, 1, 1, Sk] mask unread, although it takes no dense one."""
+    key_bias: bool = False
+    """It takes such a mask of floats too, and gives it no gradient."""
+    takes_edges: bool = False
+    """It takes a mask's edges, and skips the hidden tiles."""
+    for_block: Callable[[Platform, CallSpec], Backend | None] = lambda platform, spec: None
+    """Another backend, for a block of a mask that does not suit this one."""
     returns_lse: bool = False
     traceable: bool = True
     """A tracer or a torch.func transform can follow it."""
@@ -134,7 +140,9 @@ class Backend:
     """It can run on ordinary torch ops, which have every kind of derivative."""
     switch: str = ""
     """The field of `Switches` with which users keep `auto` from choosing it."""
-    competes: Literal["everywhere", "on GPUs", "off NVIDIA GPUs", "never"] = "on GPUs"
+    competes: Literal[
+        "everywhere", "on GPUs", "off NVIDIA GPUs", "on long calls with blocks", "never"
+    ] = "on GPUs"
     """Where `auto` and `fast` time it."""
     slower_than: Callable[[Platform], tuple[Backend, ...]] = lambda platform: ()
     """It is not compiled and timed where one of these is a candidate."""
@@ -149,6 +157,10 @@ class Backend:
         limits = self.limits(platform, spec)
         if not (self.exact or self.trains_lossily):
             limits = replace(limits, backward=False)
+        is_edges = spec.mask is not None and dtype_name(spec.mask.dtype) == "int32"
+        is_tiled = self.takes_edges and (is_edges or (spec.blocks and spec.blocks.has_edges))
+        if is_tiled or (self.key_bias and spec.has_key_bias):
+            limits = replace(limits, dense_mask=True, mask_gradient=False)
         found = list(reasons_against(self.name, limits, platform, spec))
         if spec.return_lse and not self.returns_lse:
             fix = f'Give such calls a fallback: ["{self.name}", "sdpa"].'

@@ -40,8 +40,6 @@ class Options(NamedTuple):
     """Compiled code keeps the log-sum-exp for the backward, if the kernel gives one."""
     applied: tuple[str, ...] = ()
     """The outer transforms that this call has come through."""
-    empty_rows: bool = True
-    """The mask may hide every key from some query."""
     reshaped: bool = False
 
     def after(self, transform: str) -> Options:
@@ -49,7 +47,7 @@ class Options(NamedTuple):
 
 
 class Structure:
-    """Masking that is not a tensor: the base of the types in `attnsel.masks`."""
+    """Masking that is not a tensor: `masks.Runs`, or the offsets of a varlen call."""
 
     form: Hashable
     """All of it that a plan may depend on."""

@@ -104,7 +104,10 @@ def reasons_against(
             f"the head dim is {spec.head_dim}; {name} takes at most {limits.max_head_dim} here.",
             f'Give such layers a fallback: ["{name}", "sdpa"].',
         )
-    if spec.mask_kind == "dense" and not (limits.dense_mask or spec.blocks):
+    if spec.blocks and spec.blocks.slides and not limits.dense_mask:
+        reason = f"the mask has a sliding window, which runs as a mask; {name} takes none."
+        yield "mask", reason, f'Give such calls a fallback: ["{name}", "sdpa"].'
+    elif spec.mask_kind == "dense" and not (limits.dense_mask or spec.blocks):
         yield (
             "mask",
             f"there is a mask that may be more than key padding or blocks; {name} takes no other.",

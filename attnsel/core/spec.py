@@ -10,6 +10,9 @@ from attnsel.core.sparse import Sparse
 
 MaskKind = Literal["none", "padding", "dense"]
 Shape = tuple[int, ...]
+# A kernel that skips hidden tiles gets a mask's edges: int32 [B, 1, Sq, 2 * RUNS_IN_A_ROW], which
+# holds where each of a row's runs of keys starts and stops.
+RUNS_IN_A_ROW = 3
 HALF = ("float16", "bfloat16")
 
 # Why attnsel cannot treat a call's tensors as plain values. Reports and errors show these words.
@@ -51,26 +54,49 @@ class PaddingSpec(NamedTuple):
     """To the nearest power of two."""
 
 
+BlockShape = Literal["full", "causal", "band"]
+"""In a causal block the last row sees all the keys, and each row before it one fewer."""
+
+
 class BlockSpec(NamedTuple):
-    """One of a mask's blocks, as a call."""
+    """`count` of a mask's blocks, as one call."""
 
     rows: int
     keys: int
-    causal: bool
+    shape: BlockShape
+    count: int  # type: ignore[assignment]
     rows_are_view: bool
     keys_are_view: bool
 
+    @property
+    def scores(self) -> float:
+        """Every kernel's `is_causal` suits a square, so a causal block is given more rows."""
+        return self.keys**2 / 2 if self.shape == "causal" else self.rows * self.keys
+
 
 class BlocksSpec(NamedTuple):
-    """The form of a mask that is made of blocks, without their places."""
+    """The form of a mask that is more than padding, without the places of its blocks."""
 
     kinds: tuple[BlockSpec, ...]
     samples: int
     """How many samples have blocks of their own: 1 if all have the same."""
     blocks: int
+    calls: int
+    runs: int
+    """The most in any row."""
+    packing: BlockShape | None
+    """The blocks' shape, if they suit one varlen call."""
     visible: float
     work: float
     """The share of the scores that the blocks' calls compute."""
+
+    @property
+    def has_edges(self) -> bool:
+        return self.runs <= RUNS_IN_A_ROW
+
+    @property
+    def slides(self) -> bool:
+        return any(each.shape == "band" for each in self.kinds)
 
     def __str__(self) -> str:
         return f"{self.blocks} block{'s' * (self.blocks > 1)}, {self.visible:.0%} visible"
@@ -80,6 +106,7 @@ class MaskSpec(NamedTuple):
     kind: MaskKind
     """As far as is known: a mask that has not been read is judged by its shape and dtype."""
     shape: Shape = ()
+    """Empty for a window or for packed sequences, which have no tensor."""
     dtype: Any = None
     empty_rows: bool = False
     """Some query may see no key."""
@@ -224,6 +251,13 @@ class CallSpec(NamedTuple):
     def has_empty_rows(self) -> bool:
         """Some query may see no key, once any mask and `is_causal` are merged."""
         return self.mask is not None and (self.mask.empty_rows or self.causal)
+
+    @property
+    def has_key_bias(self) -> bool:
+        """The mask holds floats that are the same for every head and query."""
+        mask = self.mask
+        is_float = mask is not None and getattr(mask.dtype, "is_floating_point", False)
+        return bool(mask and is_float and mask.shape[1:3] == (1, 1) and not self.causal)
 
     @property
     def has_wide_bias(self) -> bool:

@@ -38,6 +38,11 @@ def tokens_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
+def samples_of(tokens: torch.Tensor, count: int) -> torch.Tensor:
+    """The reverse, for so many samples."""
+    return tokens.view(count, len(tokens) // count, *tokens.shape[1:]).transpose(1, 2)
+
+
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """In the L2 norm. Where zeros are expected, it is the absolute error."""
     distance = (actual.to(expected.device).double() - expected).norm()

@@ -8,14 +8,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from attnsel.compat import intercept
-from attnsel.core.call import Call, Options, Result
+from attnsel.compat import intercept, state
+from attnsel.core.call import READ, SPLIT, Call, Options, Result, Run, RunPart
+from attnsel.core.errors import UnsupportedError
+from attnsel.core.spec import BlockSpec
 from attnsel.dispatch import lse, nonfinite, ring
 from attnsel.dispatch.context import Context, RunIn
-from attnsel.masks import classify
+from attnsel.masks import classify, unblock, varlen
+from attnsel.masks.classify import Found
 from attnsel.masks.segments import Segments
-from attnsel.masks.varlen import within_segments
-from attnsel.masks.window import within_window
 from attnsel.planning.normalise import validate
 
 Split = Callable[[RunIn, Context, Call], Result]
@@ -42,13 +43,42 @@ def _ring(options: Options, run: RunIn, context: Context, call: Call) -> Result:
     return ring.around_ring(options, _showing(run), context, call)
 
 
-def _segments(options: Options, run: RunIn, context: Context, call: Call) -> Result:
-    return within_segments(functools.partial(_showing(run), context), call, options)
+def _as_calls(run: RunPart, options: Options, takes_masks: bool, call: Call) -> Result:
+    def run_of(block: BlockSpec) -> Run:
+        if unblock.is_masked(block, takes_masks):
+            return lambda part: run(part, options.after(READ))
+        return lambda part: run(part, options._replace(is_causal=block.shape == "causal"))
+
+    result = unblock.run_blocks(run_of, takes_masks, call)
+    return Result(result.out, result.lse)  # each call's check has been counted
 
 
-def _window(options: Options, run: RunIn, context: Context, call: Call) -> Result:
-    takes_masks = context.policy is None or context.policy.starts_with_torch
-    return within_window(functools.partial(_showing(run), context), call, options, takes_masks)
+def _run_found(options: Options, run: RunIn, context: Context, call: Call, found: Found) -> Result:
+    """A call whose mask came as offsets or as a window, and has no tensor."""
+    run_part, window = functools.partial(_showing(run), context), options.window
+    call, options = classify.narrowed(call, options.after(SPLIT)._replace(window=None), found)
+    if call.structure is None:
+        return run_part(call, options)
+    # None of these can follow runs of keys, so each block becomes an ordinary call.
+    needs_calls = context.opaque or context.caller.observer or options.return_lse
+    needs_calls = needs_calls or context.has_huge_logits or state.is_capturing(call.query.device)
+    try:
+        if context.policy is None or needs_calls:
+            takes_masks = context.policy is None or context.policy.starts_with_torch
+            return _as_calls(run_part, options, takes_masks, call)
+        return run(context, call, options.after(READ))
+    except UnsupportedError as error:
+        if window is None or window[0] < 0:
+            raise
+        note = f"The call has window_size={window}, which runs as a mask."
+        raise UnsupportedError(f"{error}\n{note}", error.rejections) from None
+
+
+def _sequences(options: Options, run: RunIn, context: Context, call: Call) -> Result:
+    run_found = functools.partial(_run_found, options, run, context)
+    if call.structure is not None:
+        return varlen.within_segments(run_found, call, options)
+    return varlen.within(run_found, call, options, [(call.query.shape[2], call.key.shape[2])])
 
 
 def with_mask_read(options: Options, run: RunIn, context: Context, call: Call) -> Result:
@@ -60,9 +90,9 @@ def split_for(context: Context, call: Call, options: Options) -> Split | None:
     is_guarded = context.policy is not None and context.policy.on_nonfinite is not None
     if options.ring:
         return functools.partial(_ring, options)
-    if (is_varlen := isinstance(call.structure, Segments)) or options.window is not None:
+    if isinstance(call.structure, Segments) or options.window is not None:
         validate(call, options)
-        return functools.partial(_segments if is_varlen else _window, options)
+        return functools.partial(_sequences, options)
     if is_guarded and nonfinite.GUARDED not in options.applied:
         return functools.partial(nonfinite.guarded, options.after(nonfinite.GUARDED))
     if options.return_lse and lse.DIFFERENTIATED not in options.applied:

@@ -18,6 +18,7 @@ from attnsel.kernels.forward import variants
 from attnsel.kernels.forward.variants import Variant
 from attnsel.kernels.program import Launcher, run_once
 from attnsel.kernels.scheme import ValueFormat
+from attnsel.masks.convert import additive, from_edges
 
 _Variant = TypeVar("_Variant", Variant, BackwardVariant)
 Verdict = tuple[_Variant | None, tuple[str, ...]]
@@ -32,8 +33,27 @@ class KernelKey(NamedTuple):
     head_dim: int
     values: ValueFormat
     causal: bool
-    masked: bool
+    mask: torch.dtype | None
+    """That of its kind, as `masking` lists them."""
     lse: bool = False
+
+
+def trial_edges(queries: int, keys: int) -> torch.Tensor:
+    """With whole tiles, hidden ones, and rows that see nothing of a tile that others see."""
+    rows = torch.arange(queries, dtype=torch.int32, device="cpu")[:, None]
+    early, late = (
+        rows.new_tensor(x) for x in ([0, 140, *[keys] * 4], [0, 128, 140, 150, 170, keys])
+    )
+    return torch.where(rows < 100, early, late + rows // 2 * (late == 170))[None, None]
+
+
+def _trial_mask(dtype: torch.dtype | None) -> torch.Tensor | None:
+    keys = torch.arange(333, device="cpu").view(1, 1, 1, -1)
+    if dtype == torch.int32:
+        return trial_edges(200, 333)
+    if dtype == torch.bool:
+        return keys % 5 != 2
+    return None if dtype is None else ((keys % 3 - 1) * (keys >= 128)).to(dtype)
 
 
 class _Trial:
@@ -48,13 +68,13 @@ class _Trial:
         self.imbalance = 16.0 ** (torch.arange(kernel_key.head_dim, device="cpu") == 3)
         self.tensors[0] /= self.imbalance
         self.tensors[1] *= self.imbalance
-        self.keep = torch.arange(333, device="cpu")[None] % 5 != 2 if kernel_key.masked else None
+        self.mask = _trial_mask(kernel_key.mask)
         self.key, self.scale = kernel_key, kernel_key.head_dim**-0.5
 
     def scores(self) -> torch.Tensor:
         scores: torch.Tensor = self.tensors[0].double() @ self.tensors[1].double().mT * self.scale
-        if self.keep is not None:
-            scores.masked_fill_(~self.keep, -torch.inf)
+        if self.mask is not None:
+            scores += additive(from_edges(self.mask, 333), scores.dtype)
         if self.key.causal:
             scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), -torch.inf)
         return scores
@@ -63,7 +83,7 @@ class _Trial:
         return self.scores().softmax(3) @ self.tensors[2].double()
 
     def run(self, launcher: Launcher, *more: torch.Tensor, **options: Any) -> list[torch.Tensor]:
-        inputs = (*self.tensors, self.keep, *more)
+        inputs = (*self.tensors, self.mask, *more)
         moved = (None if x is None else x.to(self.key.device) for x in inputs)
         return run_once(functools.partial(launcher, scale=self.scale, **options), *moved)
 

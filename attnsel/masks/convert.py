@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+
 import torch
 
 
@@ -25,7 +28,7 @@ def snapshot(mask: torch.Tensor | None) -> torch.Tensor | None:
 
 def additive(mask: torch.Tensor, dtype: torch.dtype, hidden: float = float("-inf")) -> torch.Tensor:
     if mask.dtype == torch.bool:
-        return torch.full_like(mask, hidden, dtype=dtype).masked_fill_(mask, 0.0)
+        return torch.where(mask, 0.0, mask.new_full((), hidden, dtype=dtype))
     if mask.dtype == dtype:
         return mask
     if torch.finfo(dtype).max >= torch.finfo(mask.dtype).max:
@@ -57,3 +60,12 @@ def open_empty_rows(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return mask | empty, empty
     empty = mask.amax(-1, keepdim=True) == float("-inf")
     return mask.masked_fill(empty, 0.0), empty
+
+
+def from_edges(mask: torch.Tensor, keys: int) -> torch.Tensor:
+    """The bools that a mask's edges stand for. Any other mask stays as it is."""
+    if mask.dtype != torch.int32:
+        return mask
+    places = torch.arange(keys, device=mask.device)
+    passed: Iterator[torch.Tensor] = (places >= each for each in mask.split(1, 3))
+    return functools.reduce(torch.logical_xor, passed)

@@ -1,4 +1,4 @@
-"""Padding whose values have been read."""
+"""Runs of keys that are only padding, as a key mask and as the places of the kept keys."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 
 from attnsel.compat import state
-from attnsel.core.call import Structure
 from attnsel.core.spec import MaskKind, MaskSpec, PaddingSpec
+from attnsel.masks.groups import Edges, Group
 
 
 def nearest_power_of_two(size: float) -> int:
@@ -26,9 +26,7 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return source.to(device, non_blocking=is_queued, copy=True)
 
 
-class Padding(Structure):
-    """Padding whose values the host knows. Its tensors are made once, for all the layers."""
-
+class Padding:
     def __init__(self, keys: torch.Tensor, rows: torch.Tensor, device: torch.device) -> None:
         """`keys` [B or 1, Sk] is a bool CPU tensor of what is kept.
 
@@ -90,3 +88,33 @@ class Padding(Structure):
                 offsets = torch.tensor(starts, dtype=torch.int32, device="cpu")
                 self._offsets[lengths] = upload(offsets, self._device)
         return self._offsets[lengths]
+
+
+def _bools(edges: Edges, keys: int) -> torch.Tensor:
+    turns = torch.zeros(keys + 1, dtype=torch.int32, device="cpu")
+    turns[list(edges)] = 1
+    return turns.cumsum(0)[:keys] % 2 == 1
+
+
+def padding_in(samples: list[list[Group]], keys: int, device: torch.device) -> Padding | None:
+    """If each sample's rows see the same keys, or none, or only the first."""
+    kept, kinds, queries = [], [], samples[0][-1].rows.stop
+    for groups in samples:
+        if any(any(each.slides) and len(each.rows) > 2 for each in groups):
+            return None
+        parts = [
+            (each.edges_at(rows.start), len(rows))
+            for each in groups
+            for rows in ([range(r, r + 1) for r in each.rows] if any(each.slides) else [each.rows])
+        ]
+        most = max((edges for edges, _ in parts), key=lambda x: sum(x[1::2]) - sum(x[::2]))
+        meanings = {(0, 1): 1, most: 2, (): 0} if most[:1] == (0,) else {most: 2, (): 0}
+        if any(edges not in meanings for edges, _ in parts):
+            return None
+        kept.append(most)
+        kinds.append([(meanings[edges], count) for edges, count in parts])
+    rows = torch.full((len(samples), 1), 2, device="cpu")
+    if any(kind < 2 for each in kinds for kind, _ in each):
+        flat = torch.tensor([part for each in kinds for part in each], device="cpu")
+        rows = flat[:, 0].repeat_interleave(flat[:, 1]).view(-1, queries)
+    return Padding(torch.stack([_bools(each, keys) for each in kept]), rows, device)

@@ -13,10 +13,11 @@ from attnsel.core.call import Bind, Call, Result, Run, joined
 from attnsel.core.spec import CallSpec
 from attnsel.core.tensors import tokens_of
 from attnsel.masks.padding import Padding
+from attnsel.masks.runs import runs_of
 from attnsel.masks.segments import Segments
 
-Strategy = Literal["mask", "unpad", "varlen", "blocks"]
-"""The kernel gets a mask, each sample's kept keys, all of those end to end, or each block."""
+Strategy = Literal["mask", "unpad", "varlen", "blocks", "tiles"]
+"""The kernel gets a mask, each sample's kept keys, all of them end to end, each block, or edges."""
 
 
 class _Gather(torch.autograd.Function):
@@ -33,8 +34,9 @@ class _Gather(torch.autograd.Function):
 
 
 def _padding_of(call: Call) -> Padding:
-    assert isinstance(call.structure, Padding)
-    return call.structure
+    padding = runs_of(call).padding
+    assert padding is not None
+    return padding
 
 
 def _kept_tokens(tensor: torch.Tensor, padding: Padding) -> torch.Tensor:

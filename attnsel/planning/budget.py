@@ -15,7 +15,7 @@ from attnsel.core.call import Bind, Call, Gradients, Measured, Passes, Result, R
 from attnsel.core.spec import CallSpec
 from attnsel.core.tensors import aligned
 from attnsel.kernels.check.scheme import Rules
-from attnsel.masks.padding import Padding
+from attnsel.masks.runs import Runs
 from attnsel.planning import autograd, budget_in_torch
 
 Mend = Callable[..., torch.Tensor]
@@ -86,8 +86,9 @@ class Budget:
             result, mask = forward(call), call.mask
             if is_packages:
                 result.out = aligned(result.out)
-                if isinstance(call.structure, Padding) and call.structure.kind == "padding":
-                    mask = call.structure.tensor
+                padding = call.structure.padding if isinstance(call.structure, Runs) else None
+                if padding is not None and padding.kind == "padding":
+                    mask = padding.tensor
                 mask = None if mask is None else mask.expand(-1, -1, -1, keys)
             verdicts = mend(call.query, call.key, call.value, mask, result.out, result.lse)
             result.measured = result.measured or Measured()

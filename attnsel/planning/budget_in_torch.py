@@ -13,6 +13,7 @@ from attnsel.core.cache import plans
 from attnsel.core.call import READ, Call, Options, Result
 from attnsel.kernels.check import reference
 from attnsel.kernels.check.scheme import BLOCK, Rules
+from attnsel.masks.convert import from_edges
 from attnsel.planning.autotune import timing
 from attnsel.planning.candidates import candidates_of
 from attnsel.planning.describe import Conditions, describe, key_of
@@ -31,6 +32,12 @@ def _exactly(rules: Rules, call: Call, causal: bool, lse: bool) -> Result:
         plans.put(key, run)
     result: Result = run(call)
     return result
+
+
+def _call_of(*tensors: Any) -> Call:
+    query, key, value, mask = tensors
+    mask = None if mask is None else from_edges(mask, key.shape[2])
+    return reference.without_hidden_keys(Call(query, key, value, mask))
 
 
 def _head(call: Call, sample: int, kv_head: int) -> Call:
@@ -58,7 +65,7 @@ def mend_output(rules: Rules, *tensors: Any) -> torch.Tensor:
             lse[place] = right.lse[0, 0]
 
     with torch.no_grad(), intercept.not_intercepting():
-        call = reference.without_hidden_keys(Call(*tensors[:4]))
+        call = _call_of(*tensors[:4])
         if state.is_capturing(out.device):  # nothing can be learnt, so all of it is redone
             errors = out.new_zeros(out.shape[:2], dtype=torch.float32)
             is_over, to_redo = errors == 0, torch.ones(*out.shape[:2], 1, device="cpu") > 0
@@ -77,7 +84,7 @@ def mend_output(rules: Rules, *tensors: Any) -> torch.Tensor:
 
 def mend_gradients(rules: Rules, *tensors: Any) -> torch.Tensor:
     out, lse, gradient, *found = tensors[4:]
-    call = reference.without_hidden_keys(Call(*tensors[:4]))
+    call = _call_of(*tensors[:4])
     group = call.query.shape[1] // call.key.shape[1]
     with torch.no_grad(), state.without_autocast(), intercept.not_intercepting():
         is_over = reference.judge_gradients(call, Result(out, lse), gradient, found, rules)

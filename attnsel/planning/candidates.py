@@ -15,18 +15,19 @@ from attnsel.core.backend import Backend, Kernel
 from attnsel.core.errors import Rejection
 from attnsel.core.platform import Platform
 from attnsel.core.spec import HIGHER_ORDER, SUBCLASS, CallSpec
-from attnsel.masks.unblock import block_specs
+from attnsel.masks.unblock import block_spec, edges_spec
 from attnsel.masks.unpad import Strategy, kernel_spec
 
 # Floating-point operations from which removing a call's padding repays reading its mask.
 LARGE_CALL = {"cpu": 5e7, "gpu": 2e10, "cudnn": 2e12}
 # Above this many query rows in all heads, one sample fills a GPU on its own.
 _ROWS_THAT_FILL = 2**16
-_STRATEGY_NAMES = {
+STRATEGY_NAMES = {
     "mask": "",
     "unpad": " on kept keys",
     "varlen": " packed",
     "blocks": " by blocks",
+    "tiles": " on visible tiles",
 }
 _MOST_LENGTHS_TO_PREPARE = 32
 
@@ -41,7 +42,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return self.backend.name + self.backend.variant + _STRATEGY_NAMES[self.strategy]
+        return self.backend.name + self.backend.variant + STRATEGY_NAMES[self.strategy]
 
     @property
     def label(self) -> str:
@@ -86,20 +87,44 @@ def rejections_of(backend: Backend, platform: Platform, spec: CallSpec) -> list[
     return found
 
 
+def backend_for_block(backend: Backend, platform: Platform, block: CallSpec) -> Backend:
+    return backend.for_block(platform, block) or backend
+
+
 def _load_for_blocks(backend: Backend, platform: Platform, spec: CallSpec) -> list[Candidate]:
-    assert spec.blocks is not None
-    parts, budget = list(block_specs(spec).values()), budget_of(backend, spec)
-    apart = Candidate(backend, backend.load(platform, parts[0]), "blocks", budget)
-    if not backend.limits(platform, spec).dense_mask:
-        return [apart]
-    whole = Candidate(backend, backend.load(platform, spec), "mask", budget)
-    is_slow_to_plan = apart.kernel.plans_lengths and len(parts) > _MOST_LENGTHS_TO_PREPARE
-    if is_slow_to_plan or any(rejections_of(backend, platform, each) for each in parts):
-        return [whole]
-    each_block = spec.operations * spec.blocks.work / spec.blocks.blocks
+    form, takes_masks = spec.blocks, backend.limits(platform, spec).dense_mask
+    assert form is not None and spec.mask is not None
+
+    def candidate(strategy: Strategy, inner: CallSpec) -> list[Candidate]:
+        return [
+            Candidate(backend, backend.load(platform, inner), strategy, budget_of(backend, spec))
+        ]
+
+    tiles = candidate("tiles", edges_spec(spec)) if backend.takes_edges and form.has_edges else []
+    bare = spec._replace(mask=None)
+    tiles = [each for each in tiles if not known_faults.must_be_split(each.kernel, platform, bare)]
+    has_many_lengths = len(form.kinds) > _MOST_LENGTHS_TO_PREPARE
+    if tiles and (has_many_lengths or takes_masks):  # flex would compile for each length
+        return tiles
+    whole = candidate("mask", spec) if takes_masks and spec.mask.shape else []
+    parts = [block_spec(spec, each, takes_masks) for each in form.kinds]
+    unfit = (rejections_of(backend_for_block(backend, platform, x), platform, x) for x in parts)
+    if (tiles or whole) and any(unfit):
+        return tiles or whole
+    apart = candidate("blocks", max(parts, key=lambda each: each.scores))
+    if whole and has_many_lengths and apart[0].kernel.plans_lengths:
+        return whole
+    each_block = spec.operations * form.work / form.calls
     is_worth_a_call = each_block >= LARGE_CALL["cpu" if spec.device.type == "cpu" else "gpu"]
-    gains = is_worth_a_call and spec.blocks.work < 1 and not backend.fingerprint
-    return [apart, whole] if gains else [whole, apart]
+    if form.packing and _may_pack(apart[0].kernel, platform, spec):
+        apart.insert(is_worth_a_call, replace(apart[0], strategy="varlen"))
+    gains = is_worth_a_call and form.work < 1 and not backend.fingerprint
+    return [*tiles, *apart, *whole] if gains else [*tiles, *whole, *apart]
+
+
+def _may_pack(kernel: Kernel, platform: Platform, spec: CallSpec) -> bool:
+    has_varlen = kernel.bind_varlen is not None and not spec.return_lse
+    return has_varlen and not known_faults.must_be_split(kernel, platform, spec)
 
 
 def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Candidate]:
@@ -114,8 +139,7 @@ def _load_all(backend: Backend, platform: Platform, spec: CallSpec) -> list[Cand
         return [candidate("mask")]
     found = [candidate("unpad")]
     kernel, (_, heads, queries, _) = found[0].kernel, spec.query_shape
-    is_sound = not spec.return_lse and not known_faults.must_be_split(kernel, platform, spec)
-    if kernel.bind_varlen is not None and padding.samples > 1 and is_sound:
+    if padding.samples > 1 and _may_pack(kernel, platform, spec):
         found.insert(heads * queries >= _ROWS_THAT_FILL, replace(found[0], strategy="varlen"))
     if backend.limits(platform, spec).dense_mask:
         masked = candidate("mask")
@@ -165,6 +189,10 @@ def competitors(spec: CallSpec, name: str) -> list[Backend]:
         "everywhere": True,
         "on GPUs": accelerator in ("cuda", "rocm"),
         "off NVIDIA GPUs": accelerator != "cuda",
+        "on long calls with blocks": spec.blocks is not None
+        and spec.blocks.has_edges
+        and accelerator == "cuda"
+        and spec.operations >= LARGE_CALL["cudnn"],
         "never": False,
     }
     return [

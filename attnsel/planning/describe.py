@@ -10,9 +10,8 @@ import torch
 from attnsel.compat import ops, state
 from attnsel.core.call import EXAMPLE, READ, Call, Options
 from attnsel.core.spec import SUBCLASS, TRANSFORM, CallSpec, MaskSpec, Switches
-from attnsel.masks.blocks import Blocks
 from attnsel.masks.convert import is_key_mask
-from attnsel.masks.padding import Padding
+from attnsel.masks.runs import Runs
 from attnsel.planning.policy import Policy
 
 
@@ -59,8 +58,9 @@ def key_of(call: Call, options: Options, conditions: Conditions) -> Hashable:
 
 def _describe_mask(call: Call, options: Options, conditions: Conditions) -> MaskSpec | None:
     mask, opaque, reentrant = call.mask, conditions.opaque, conditions.reentrant
+    found = call.structure.form if isinstance(call.structure, Runs) else None
     if mask is None:
-        return call.structure.form if isinstance(call.structure, Padding) else None
+        return found
     batched = opaque == TRANSFORM and state.is_batched(mask)
     gradient: bool | None = mask.requires_grad and (reentrant or torch.is_grad_enabled())
     # Without dropout, a recompute that turns out to need the gradient may use another kernel.
@@ -76,9 +76,8 @@ def _describe_mask(call: Call, options: Options, conditions: Conditions) -> Mask
     )
     # A mask and `is_causal` are merged into one.
     is_padding = is_key_mask(mask) and not options.is_causal
-    facts = (mask.shape, mask.dtype, options.empty_rows, gradient, readable)
-    blocks = call.structure.form if isinstance(call.structure, Blocks) else None
-    return MaskSpec("padding" if is_padding else "dense", *facts, blocks=blocks)
+    facts = (mask.shape, mask.dtype, found is None or found.empty_rows, gradient, readable)
+    return MaskSpec("padding" if is_padding else "dense", *facts, blocks=found and found.blocks)
 
 
 def describe(call: Call, options: Options, conditions: Conditions) -> CallSpec:

@@ -24,12 +24,18 @@ def _out_strides(query: torch.Tensor) -> tuple[int, ...]:
     return dense_strides(query.shape, dim_order(query.stride()))
 
 
+def _is_kernels_bias(spec: CallSpec) -> bool:
+    form = spec.mask and (spec.mask.shape, spec.mask.dtype)
+    return spec.has_key_bias and form == ((spec.query_shape[0], 1, 1, spec.keys), torch.float32)
+
+
 def _record(backend: str, call: Call, options: Options) -> Run:
     """A trace can be run on any tensors, and the kernels read raw memory."""
     validate(call, options)
     spec = describe(call, options, _PLAIN)._replace(autocast=None, max_error=options.max_error)
     fits = spec.key_shape == spec.value_shape and spec.key_shape[0] == spec.query_shape[0]
-    fits &= len(set(spec.dtypes)) == 1 and spec.head_dim % 8 == 0 and spec.mask_kind != "dense"
+    fits &= len(set(spec.dtypes)) == 1 and spec.head_dim % 8 == 0
+    fits &= spec.mask_kind != "dense" or _is_kernels_bias(spec)
     with state.isolated():
         found, _ = candidates_of(registry.backend_named(backend), spec)
         if not (found and fits and spec.scores):

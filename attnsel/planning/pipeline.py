@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,7 +20,7 @@ from attnsel.core.tensors import are_aligned
 from attnsel.masks import unblock, unpad
 from attnsel.planning import autograd, kernel_op
 from attnsel.planning.budget import Budget
-from attnsel.planning.candidates import Candidate, rejections_of
+from attnsel.planning.candidates import Candidate, backend_for_block, rejections_of
 from attnsel.planning.describe import compute_dtype, result_dtype
 
 _TORCH_LAYOUTS = {"math": "contiguous", "efficient": "sequence-major"}
@@ -60,10 +59,12 @@ def _bind_math(spec: CallSpec) -> Run:
     return unpad.with_key_mask(sdpa_math.bind, spec) if is_read else sdpa_math.bind(spec)
 
 
-def _for_derivatives(candidate: Candidate, torch_uses_math: bool) -> Iterator[Transform]:
+def _for_derivatives(
+    candidate: Candidate, torch_uses_math: bool, math: Bind
+) -> Iterator[Transform]:
     backend, support = candidate.backend, candidate.kernel.second_derivatives
     if support != "yes" and torch_uses_math and not backend.fingerprint:
-        yield partial(gradients.second_derivatives_from, _bind_math, backend.name)
+        yield partial(gradients.second_derivatives_from, math, backend.name)
     elif support == "wrong":
         yield partial(gradients.refuse_second_derivatives, backend.name)
 
@@ -75,6 +76,25 @@ def _for_masks(kernel: Kernel, spec: CallSpec) -> Iterator[Transform]:
         yield semantics.zero_empty_rows
     if spec.has_wide_bias and not kernel.wide_bias and not kernel.float32:
         yield semantics.narrow_bias
+
+
+def _math_on_blocks(whole: CallSpec, spec: CallSpec) -> Run:
+    return unblock.by_blocks(True, sdpa_math.bind, spec._replace(mask=whole.mask))
+
+
+def _on_runs(candidate: Candidate, spec: CallSpec, torch_uses_math: bool) -> Iterator[Transform]:
+    """For a kernel that takes all the blocks in one call. The runs hold any `is_causal`."""
+    kernel, bare = candidate.kernel, spec._replace(mask=None, causal=False)
+    assert spec.blocks is not None
+    yield unblock.without_tensor
+    yield from _for_tensors(kernel, spec)
+    if spec.training and not spec.opaque:
+        yield from _for_derivatives(candidate, torch_uses_math, partial(_math_on_blocks, spec))
+    yield from known_faults.workarounds(kernel, probe([candidate.backend], spec.device), bare)
+    if candidate.strategy == "tiles":
+        yield unblock.on_edges
+    else:
+        yield partial(unblock.in_one_varlen_call, spec.blocks.packing == "causal")
 
 
 def _inside(candidate: Candidate, spec: CallSpec, torch_uses_math: bool) -> Iterator[Transform]:
@@ -91,7 +111,7 @@ def _inside(candidate: Candidate, spec: CallSpec, torch_uses_math: bool) -> Iter
     if is_padded and candidate.strategy != "varlen":
         yield unpad.with_key_mask if candidate.strategy == "mask" else unpad.on_kept_keys
     if spec.training and not spec.opaque:
-        yield from _for_derivatives(candidate, torch_uses_math)
+        yield from _for_derivatives(candidate, torch_uses_math, _bind_math)
     yield from _for_masks(kernel, inner)
     yield from known_faults.workarounds(kernel, probe([candidate.backend], spec.device), inner)
     if candidate.strategy == "varlen":
@@ -105,7 +125,8 @@ def _torch_choice(spec: CallSpec) -> str:
 def transforms_for(candidate: Candidate, spec: CallSpec) -> tuple[Transform, ...]:
     """Most calls need none."""
     kernel, torch_choice = candidate.kernel, _torch_choice(spec)
-    found = list(dict.fromkeys(_inside(candidate, spec, torch_choice == "math")))
+    inside = _on_runs if spec.blocks and candidate.strategy != "mask" else _inside
+    found = list(dict.fromkeys(inside(candidate, spec, torch_choice == "math")))
     order = _order_of(_TORCH_LAYOUTS.get(torch_choice, "query"), spec)
     if order and not spec.opaque and (found or order != _order_of(kernel.layout, spec)):
         found.insert(0, partial(layout.order_output, order))
@@ -139,13 +160,12 @@ def _bind_blocks(candidate: Candidate, spec: CallSpec) -> Run:
     backend, platform = candidate.backend, probe([candidate.backend], spec.device)
 
     def bind_block(block: CallSpec) -> Run:
-        if rejections := rejections_of(backend, platform, block):
+        own = backend_for_block(backend, platform, block)
+        if rejections := rejections_of(own, platform, block):
             raise unsupported(rejections, "one of the mask's blocks")
-        return bind(
-            replace(candidate, kernel=backend.load(platform, block), strategy="mask"), block
-        )
+        return bind(Candidate(own, own.load(platform, block), "mask", candidate.max_error), block)
 
-    whole = partial(unblock.by_blocks, bind_block)
+    whole = partial(unblock.by_blocks, backend.limits(platform, spec).dense_mask, bind_block)
     order = _order_of(_TORCH_LAYOUTS.get(_torch_choice(spec), "query"), spec)
     return layout.order_output(order, whole, spec) if order and not spec.opaque else whole(spec)
 
@@ -154,6 +174,7 @@ def bind(candidate: Candidate, spec: CallSpec) -> Run:
     """The kernel inside its transforms, with every option bound."""
     if candidate.strategy == "blocks":
         return _bind_blocks(candidate, spec)
+    assert candidate.strategy != "mask" or spec.mask is None or spec.mask.shape, "no mask to run"
     plain, mask_format = partial(_bind_kernel, candidate), candidate.kernel.mask_format
 
     def innermost(spec: CallSpec) -> Run:

@@ -16,6 +16,7 @@ from attnsel.core.spec import CallSpec, dtype_name
 from attnsel.planning import pipeline
 from attnsel.planning.autotune import ranking
 from attnsel.planning.candidates import (
+    STRATEGY_NAMES,
     Candidate,
     alternatives,
     candidates_of,
@@ -134,7 +135,8 @@ class Planner:
                 return True
             subjects |= {each.subject for each in offer.skipped}
             for first in (c for c in offer.candidates if c.backend.name not in self._failed):
-                has_own_way = first.backend.key_mask or first.backend.fingerprint
+                drops_keys = first.backend.key_mask and spec.mask.kind == "padding"
+                has_own_way = drops_keys or first.backend.fingerprint
                 return not has_own_way and bool(is_large(spec, first.kernel))
         return "mask" in subjects  # a refusal must not blame a mask that is only padding
 
@@ -177,7 +179,8 @@ class Planner:
                     skipped.append(failure_of(candidate.backend.name, error))
                     continue
                 source = ": ".join(filter(None, [candidate.kernel.source, candidate.kernel.detail]))
-                source += ", by blocks" * (candidate.strategy == "blocks")
+                if self._spec.blocks and candidate.strategy != "mask":
+                    source += "," + STRATEGY_NAMES[candidate.strategy]
                 reasons = (tuple(dict.fromkeys(skipped)), measured, self._why_dense)
                 seconds = offer.seconds.get(candidate.label, (0.0, 0.0))
                 facts = (candidate.max_error, seconds, str(self._spec.blocks or ""))

@@ -37,6 +37,7 @@ def calls(name: str) -> dict[str, float]:
     functions: dict[str, peers.Attention] = {
         **exact,
         "flash": peers.without_cudnn,
+        "fast_train": functools.partial(attnsel.attention, backend="fast_train"),
         "int8_train": OURS,
     }
     masks: list[list[torch.Tensor]] = [[]]

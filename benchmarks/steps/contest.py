@@ -22,13 +22,13 @@ _SECONDS = 5  # for each backend. A step that is bound by the host is short, and
 _TURN = 0.12  # seconds of steps back to back, as in a sampling loop
 
 
-def copies_of(
-    model: Any, backends: Sequence[str], training: bool, **options: Any
-) -> dict[str, Any]:
+def copies_of(model: Any, backends: Sequence[str], training: bool) -> dict[str, Any]:
+    """A backend may be followed by a colon and a value of `keep_outputs`."""
     copies = {each: models.twin(model) for each in (PLAIN, *backends)}
-    for name in backends:
+    for label in backends:
+        name, _, where = label.partition(":")
         backend = attnsel.Sparse(density=0.2) if name == "sparse" else name
-        attnsel.set_backend(copies[name], backend, training=training, **options)
+        attnsel.set_backend(copies[label], backend, training=training, keep_outputs=where or "auto")  # type: ignore[arg-type]
     return copies
 
 
@@ -55,7 +55,9 @@ def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tens
     for backend, each in times.items():
         # The host's speed drifts, so each step is compared with the plain step of its own round.
         speed = statistics.median(map(operator.truediv, times[PLAIN], each))
-        rows.append(
-            [backend, f"{1e3 * statistics.median(each):.1f}", f"{speed:.3f}", *facts[backend]]
-        )
-    return table([title, "ms", "Speed", "Peak GiB", "Difference", "Ran"], rows)
+        saved = statistics.median(map(operator.sub, times[PLAIN], each))
+        said = attnsel.report(copies[backend]).seconds_saved
+        figures = (f"{1e3 * x:.1f}" for x in (statistics.median(each), saved, said))
+        rows.append([backend, f"{speed:.3f}", *figures, *facts[backend]])
+    headings = ["Speed", "ms", "Saved", "The report says", "Peak GiB", "Difference", "Ran"]
+    return table([title, *headings], rows)

@@ -12,7 +12,7 @@ from benchmarks.steps import models
 from benchmarks.steps.contest import contest, copies_of
 
 
-def measure(name: str, backends: list[str], checkpoints: bool, keep_outputs: str) -> str:
+def measure(name: str, backends: list[str], checkpoints: bool) -> str:
     def step(model: Any) -> torch.Tensor:
         output: torch.Tensor = model(**inputs, return_dict=False)[0]
         torch.autograd.backward(output.float().square().mean())
@@ -24,7 +24,7 @@ def measure(name: str, backends: list[str], checkpoints: bool, keep_outputs: str
         model.enable_gradient_checkpointing()
     return contest(
         f"{name} LoRA" + ", checkpointed" * checkpoints,
-        copies_of(model, backends, training=True, keep_outputs=keep_outputs),
+        copies_of(model, backends, training=True),
         step,
     )
 
@@ -32,4 +32,4 @@ def measure(name: str, backends: list[str], checkpoints: bool, keep_outputs: str
 def tables(options: argparse.Namespace) -> Iterator[str]:
     for name in options.models or ["sdxl"]:
         backends = options.backends or ["auto", "fast_train"]
-        yield measure(name, backends, options.checkpoints, options.keep_outputs)
+        yield measure(name, backends, options.checkpoints)

@@ -10,6 +10,7 @@ from attnsel.kernels.backward.tile import (
     CHANNELS,
     TILE,
     locate,
+    own_lse,
     quantised_rows,
     row_offsets,
     store_unrotated,
@@ -20,6 +21,7 @@ from attnsel.kernels.hopper_ring import descriptor
 from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import BACKWARD_TILE, LOG2_E
+from attnsel.kernels.visible_tiles import for_keys
 
 
 @triton.jit
@@ -65,7 +67,7 @@ def _prepare_queries(
     gradient = tl.load(Gradient + channels, is_there, other=0.0)
     output = tl.load(Out + channels, is_there, other=0.0)
     Lse += (batch * heads + head).to(tl.int64) * length
-    lse = tl.load(Lse + rows, rows < length, other=float("inf"))
+    lse = own_lse(Lse, rows, length)
 
     place = tl.program_id(0).to(tl.int64)
     offsets = place * (TILE * D) + row_offsets(D)
@@ -125,14 +127,15 @@ def backward(
         *wide_strides(query), *wide_strides(output), *wide_strides(gradient),
         HEAD_DIM=head_dim, D=dim,
     )  # fmt: skip
+    lists = for_keys(program, saved.mask, key_length, (BACKWARD_TILE, N.value))
     dq, dk, dv = empty_gradients(program, saved)
     program.launch(
         bwd_kernel, (batch * kv_heads * tiles,),
         *(descriptor(each, BACKWARD_TILE) for each in matrices),
         descriptor(vectors, 4 * BACKWARD_TILE), descriptor(sums, 2 * dim),
-        keys.key, keys.key_scale, keys.statistics.order, keys.statistics.counts, value, dk, dv,
-        scale, scale * LOG2_E, heads // kv_heads, kv_heads, blocks, key_length, tiles,
-        *wide_strides(value), *wide_strides(dk),
+        keys.key, keys.key_scale, keys.statistics.order, keys.statistics.counts, saved.mask, lists,
+        value, dk, dv, scale, scale * LOG2_E, heads // kv_heads, kv_heads, length, key_length,
+        tiles, *wide_strides(value), *wide_strides(dk),
         HEAD_DIM=head_dim, CAUSAL=causal, num_warps=4, maxnreg=168,
     )  # fmt: skip
     arguments = (sums, dq, scale, *gains, heads, length, *wide_strides(dq))

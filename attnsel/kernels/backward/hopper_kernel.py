@@ -17,7 +17,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from attnsel.kernels.forward.tile_lists import HEADER, list_of
 from attnsel.kernels.hopper_ring import barriers, sync_warps, tma_add, tma_load
+from attnsel.kernels.masking import EDGES, log2_bias, own_part, sees
 from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.scheme import BACKWARD_TILE
 
@@ -36,11 +38,16 @@ class _Walk(NamedTuple):
     blocks: gl.tensor  # of one head
     turns: gl.tensor
     offset: gl.tensor  # so that neighbouring tiles do not add to the same rows of dQ at once
+    List: gl.tensor  # the blocks that a mask leaves visible, or None
 
 
 @gluon.jit
 def _block_of(turn: gl.tensor, walk: _Walk, CAUSAL: gl.constexpr) -> gl.tensor:
-    if CAUSAL:  # the blocks on the diagonal come first
+    if walk.List is not None:  # those on an edge come first
+        whole, index = gl.load(walk.List + 1), (walk.turns - 1 - turn) // walk.group
+        index = gl.where(index < whole, (index + walk.offset) % gl.maximum(whole, 1), index)
+        return walk.first + turn % walk.group * walk.blocks + gl.load(walk.List + HEADER + index)
+    elif CAUSAL:  # the blocks on the diagonal come first
         return walk.first + turn % walk.group * walk.blocks + turn // walk.group
     else:
         turn += walk.offset
@@ -109,7 +116,7 @@ def _take_turn(
 ) -> gl.tuple:
     """Tiles are transposed, with a row for each key. Registers hold one in float32 at a time."""
     dk, dv = sums
-    key, value, logit_scale = own
+    key, value, logit_scale, bias = own
     narrow_queries, queries, gradients, vectors, filled = ring
     _, ds_tiles, written, taken = handover
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, dk.type.layout, 2)
@@ -123,7 +130,8 @@ def _take_turn(
     slope = vector.slice(0, M).load(COLUMN_LAYOUT) * logit_scale
     logits = gl.convert_layout(warpgroup_mma_wait(0, (logits,)), SQUARE_LAYOUT, assert_trivial=True)
     neg_lse = vector.slice(M, M).load(COLUMN_LAYOUT)
-    p = gl.exp2(gl.fma(logits.to(gl.float32), slope[None, :], neg_lse[None, :]))
+    p = gl.fma(logits.to(gl.float32), slope[None, :], neg_lse[None, :])
+    p = gl.exp2(p if bias is None else p + bias)
     if seen is not None:
         p = gl.where(seen, p, 0.0)
     p = p.to(value.dtype)
@@ -168,13 +176,14 @@ def _sum_dkv(
     walk: _Walk,
     tensors: gl.tuple,
     Order: gl.tensor,
+    Mask: gl.tensor,
     buffers: gl.tuple,
     ring: gl.tuple,
     handover: gl.tuple,
     GROUP: gl.constexpr,
     CAUSAL: gl.constexpr,
 ) -> None:
-    Tile, V, v_row, DK, DV, d_row, logit_scale, scale, first_key, count, head_dim = tensors
+    Tile, V, v_row, DK, DV, d_row, logit_scale, scale, first_key, count, length, head_dim = tensors
     key, value, wide_keys = buffers[0].index(GROUP), buffers[1].index(GROUP), handover[0]
     D: gl.constexpr = key.shape[1]
     tokens = (Order, first_key, count, head_dim)
@@ -190,14 +199,26 @@ def _sum_dkv(
     sync_warps()
 
     zeros = gl.zeros([M, D], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 16]))
-    sums, own = (zeros, zeros), (key, value, logit_scale)
-    diagonal = gl.minimum(N // M * walk.group, walk.turns) if CAUSAL else 0
-    masked = gl.where(first_key + N > count, walk.turns, diagonal)
+    keys = GROUP * M + gl.arange(0, M, gl.SliceLayout(1, SQUARE_LAYOUT))[:, None]
+    if Mask is not None and walk.List is None:
+        bias = log2_bias(Mask, first_key + keys, count)
+    else:
+        bias: gl.constexpr = None  # type: ignore[no-redef]
+    sums, own = (zeros, zeros), (key, value, logit_scale, bias)
+    if walk.List is None:
+        diagonal = gl.minimum(N // M * walk.group, walk.turns) if CAUSAL else 0
+        masked = gl.where(first_key + N > count, walk.turns, diagonal)
+    else:
+        masked = walk.turns - gl.load(walk.List + 1) * walk.group
     for turn in range(masked):
-        keys = GROUP * M + gl.arange(0, M, gl.SliceLayout(1, SQUARE_LAYOUT))[:, None]
-        seen = keys < count - first_key
-        if CAUSAL:
-            seen &= keys - turn // walk.group * M <= gl.arange(0, M, COLUMN_LAYOUT)[None, :]
+        places = gl.arange(0, M, COLUMN_LAYOUT)[None, :]
+        if walk.List is None:
+            seen = keys < count - first_key
+            if CAUSAL:
+                seen &= keys - turn // walk.group * M <= places
+        else:
+            places += _block_of(turn, walk, CAUSAL) % walk.blocks * M
+            seen = sees(Mask + gl.minimum(places, length - 1) * EDGES, first_key + keys)
         sums = _take_turn(sums, turn, own, seen, ring, handover, GROUP)
     for turn in range(masked, walk.turns):
         sums = _take_turn(sums, turn, own, None, ring, handover, GROUP)
@@ -217,7 +238,7 @@ def _pair(Source: gl.base_value) -> gl.shared_memory_descriptor:
 
 @gluon.jit(
     do_not_specialize=[
-        *("group", "kv_heads", "blocks", "key_length", "tiles"),
+        *("group", "kv_heads", "length", "key_length", "tiles"),
         *("v_batch", "v_head", "v_row", "d_batch", "d_head", "d_row"),
     ]
 )
@@ -231,6 +252,8 @@ def bwd_kernel(
     KScale: gl.tensor,
     Order: gl.tensor,
     Counts: gl.tensor,
+    Mask: gl.tensor,
+    Lists: gl.tensor,
     V: gl.tensor,
     DK: gl.tensor,
     DV: gl.tensor,
@@ -238,7 +261,7 @@ def bwd_kernel(
     log2_scale: gl.float32,
     group: gl.int32,
     kv_heads: gl.int32,
-    blocks: gl.int32,
+    length: gl.int32,
     key_length: gl.int32,
     tiles: gl.int32,
     v_batch: gl.int64, v_head: gl.int64, v_row: gl.int64,
@@ -252,10 +275,16 @@ def bwd_kernel(
     count = key_length if Counts is None else gl.load(Counts + batch)
     if first_key >= count:
         return
+    blocks = gl.cdiv(length, M)
     skipped = gl.minimum(first_key // M, blocks) if CAUSAL else 0
     turns = (blocks - skipped) * group
+    if Lists is not None:
+        Lists = list_of(Lists, batch * tiles + first_key // N, blocks)
+        turns = gl.load(Lists + 2) * group
+    if Mask is not None:
+        Mask = own_part(Mask, batch, length, key_length)
     offset = gl.program_id(0) % 32 % (blocks * group)
-    walk = _Walk(batch_head * group * blocks + skipped, group, blocks, turns, offset)
+    walk = _Walk(batch_head * group * blocks + skipped, group, blocks, turns, offset, Lists)
 
     vectors = gl.allocate_shared_memory(gl.float32, [2, 4 * M], Vectors.layout)
     ring = (_pair(QInt8), _pair(Q), _pair(G), vectors, barriers(2, 1))
@@ -276,13 +305,14 @@ def bwd_kernel(
     tensors = (
         K + gl.program_id(0).to(gl.int64) * (N * D),
         V + (batch * v_batch + head * v_head) * STRIDE_UNIT, v_row, DK + start, DV + start, d_row,
-        key_scale * log2_scale, scale, first_key, count, gl.to_tensor(HEAD_DIM // STRIDE_UNIT),
+        key_scale * log2_scale, scale, first_key, count, length,
+        gl.to_tensor(HEAD_DIM // STRIDE_UNIT),
     )  # fmt: skip
     gl.warp_specialize(
         [
             (_sum_dq, (walk, Sources, ring, handover, DQSums, outbox, key_scale, CAUSAL)),
-            (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 0, CAUSAL)),
-            (_sum_dkv, (walk, tensors, Order, buffers, ring, handover, 1, CAUSAL)),
+            (_sum_dkv, (walk, tensors, Order, Mask, buffers, ring, handover, 0, CAUSAL)),
+            (_sum_dkv, (walk, tensors, Order, Mask, buffers, ring, handover, 1, CAUSAL)),
         ],
         [4, 4],
         [200, 200],

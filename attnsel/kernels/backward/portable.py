@@ -22,6 +22,7 @@ from attnsel.kernels.backward.tile import (
     CHANNELS,
     TILE,
     locate,
+    own_lse,
     quantised_rows,
     row_offsets,
     store_unrotated,
@@ -33,6 +34,7 @@ from attnsel.kernels.numerics import STRIDE_UNIT, to_int8
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.rotation import row_steps
 from attnsel.kernels.scheme import BACKWARD_TILE, Scheme
+from attnsel.kernels.visible_tiles import for_keys
 
 
 @triton.jit
@@ -106,7 +108,7 @@ def _prepare_queries(
     delta = tl.sum(levels.to(tl.float32) * centred / value_scale, 1)
 
     Lse += (batch * heads + head).to(tl.int64) * length
-    lse, index = tl.load(Lse + rows, rows < length, other=float("inf")), tl.arange(0, TILE)
+    lse, index = own_lse(Lse, rows, length), tl.arange(0, TILE)
     Vectors += place * (VECTORS * TILE) + index // TURN * (VECTORS * TURN) + index % TURN
     tl.store(Vectors + STEP * TURN, query_step)
     tl.store(Vectors + OFFSET * TURN, tl.log2(gradient_step) - lse)  # the weights of dV
@@ -190,12 +192,13 @@ def backward(
     )  # fmt: skip
     wide_key = program.empty(torch.float16, *keys.key.shape)
     program.call(_widen, wide_key, keys.key)
+    lists = for_keys(program, saved.mask, keys.key_length, (TURN.value, formats.keys_per_tile))
     dq, dk, dv = empty_gradients(program, saved)
     program.launch(
         bwd_kernel, (batch * keys.kv_heads * keys.tiles,),
         *operands, vectors, sums, non_finite, keys.key, wide_key, keys.key_scale, keys.key_affine,
-        saved.value, keys.value_affine, keys.key_counts, keys.statistics.order, dk, dv,
-        scale, keys.log2_scale, group, keys.kv_heads, blocks * BACKWARD_TILE // TURN.value,
+        saved.value, keys.value_affine, keys.key_counts, keys.statistics.order, saved.mask, lists,
+        dk, dv, scale, keys.log2_scale, group, keys.kv_heads, length,
         keys.key_length, keys.tiles, *wide_strides(saved.value), *wide_strides(dk),
         **dims, N=formats.keys_per_tile, CAUSAL=causal, FP16_ACCUMULATION=fp16_accumulation,
         num_warps=formats.keys_per_tile // 16, num_stages=3, enable_fp_fusion=False,

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from attnsel.kernels.backward.tile import (
     RUN,
+    TILE,
     accumulate,
     biased,
     products,
@@ -16,6 +17,8 @@ from attnsel.kernels.backward.tile import (
     store_unrotated,
     zero_sum,
 )
+from attnsel.kernels.forward.tile_lists import HEADER, list_of
+from attnsel.kernels.masking import EDGES, log2_bias, own_part, sees
 from attnsel.kernels.numerics import STRIDE_UNIT, bound, to_int8
 from attnsel.kernels.rotation import WIDTH
 from attnsel.kernels.scheme import BACKWARD_TURN, HALF_UNIT
@@ -52,24 +55,38 @@ def _take_turns(
     sums: tl.tuple,
     own: tl.tuple,
     queries: tl.tuple,
+    Mask: tl.tensor,
+    List: tl.tensor,  # the turns that a mask leaves visible, or None
     first: tl.tensor,
     last: tl.tensor,
     CAUSAL: tl.constexpr,
     DQ_DTYPE: tl.constexpr,
 ) -> tl.tuple:
     """A query's steps cannot leave a sum over queries, so they are folded into its weights."""
-    key, value, wide_key, key_scale, dq_scale, keys = own
+    key, value, wide_key, key_scale, dq_scale, keys, length, count = own
     QRows, QColumns, GRows, GColumns, Vectors, DQSums = queries
     D: tl.constexpr = key.shape[1]
     dv, dk = sums
     places = tl.arange(0, TURN)[None, :]
+    if List is not None:
+        whole = tl.load(List + 1)
+    elif Mask is not None:
+        bias = log2_bias(Mask, keys[:, None], count)
     for run in tl.range(bound(first), bound(last), RUN, num_stages=1):
         end, of_p, of_ds = tl.minimum(run + RUN, last), biased(dv), biased(dk)
-        for turn in range(run, bound(end)):
+        for index in range(run, bound(end)):
+            turn = index if List is None else tl.load(List + HEADER + index)
             start = tl.cast(turn, tl.int64) * (TURN * D)
             Vector = Vectors + turn * (VECTORS * TURN) + places
             logits, slope = products(key, QRows + start, TURN), tl.load(Vector) * key_scale
-            weights = tl.exp2(tl.fma(logits, slope, tl.load(Vector + OFFSET * TURN)))
+            logits = tl.fma(logits, slope, tl.load(Vector + OFFSET * TURN))
+            if List is not None:
+                if index >= whole:
+                    Rows = Mask + tl.minimum(turn * TURN + places, length - 1) * EDGES
+                    logits = tl.where(sees(Rows, keys[:, None]), logits, float("-inf"))
+            elif Mask is not None:
+                logits += bias
+            weights = tl.exp2(logits)
             if CAUSAL:
                 weights = tl.where(keys[:, None] <= turn * TURN + places, weights, 0.0)
             of_p = accumulate(of_p, weights, GColumns + start)
@@ -84,7 +101,7 @@ def _take_turns(
 
 @triton.jit(
     do_not_specialize=[
-        *("group", "kv_heads", "turns", "key_length", "tiles"),
+        *("group", "kv_heads", "length", "key_length", "tiles"),
         *("v_batch", "v_head", "v_row", "d_batch", "d_head", "d_row"),
     ]
 )
@@ -104,13 +121,15 @@ def bwd_kernel(
     VAffine: tl.tensor,
     Counts: tl.tensor,
     Order: tl.tensor,
+    Mask: tl.tensor,
+    Lists: tl.tensor,
     DK: tl.tensor,
     DV: tl.tensor,
     scale: tl.float32,
     log2_scale: tl.float32,
     group: tl.int32,
     kv_heads: tl.int32,
-    turns: tl.int32,  # of one head
+    length: tl.int32,
     key_length: tl.int32,
     tiles: tl.int32,
     v_batch: tl.int64, v_head: tl.int64, v_row: tl.int64,
@@ -142,10 +161,17 @@ def bwd_kernel(
     value = to_int8((value - tl.load(VAffine + D)) * (1.0 / tl.load(VAffine)))
     key_scale = tl.load(KScale + tl.program_id(0))
     dq_scale = key_scale / largest_scale(KScale + batch_head * tiles, count, N)
-    own = (key, value, wide_key, key_scale * log2_scale, dq_scale, tl.where(present, keys, 2**30))
+    keys = tl.where(present, keys, 2**30)
+    own = (key, value, wide_key, key_scale * log2_scale, dq_scale, keys, length, count)
 
     DQ_DTYPE: tl.constexpr = tl.float16 if FP16_ACCUMULATION else tl.float32
-    first = first_key // TURN if CAUSAL else 0
+    turns = tl.cdiv(length, TILE) * (TILE // TURN)  # of one head
+    first, last = first_key // TURN if CAUSAL else 0, turns
+    if Lists is not None:
+        Lists = list_of(Lists, batch * tiles + first_key // N, tl.cdiv(length, TURN))
+        last = tl.load(Lists + 2)
+    if Mask is not None:
+        Mask = own_part(Mask, batch, length, key_length)
     sums = (zero_sum(N, D), zero_sum(N, D))
     for member in range(bound(group)):
         turn = (batch_head.to(tl.int64) * group + member) * turns
@@ -154,7 +180,7 @@ def bwd_kernel(
             QRows + start, QColumns + start, GRows + start, GColumns + start,
             Vectors + turn * (VECTORS * TURN), DQSums + start,
         )  # fmt: skip
-        sums = _take_turns(sums, own, queries, first, turns, CAUSAL, DQ_DTYPE)
+        sums = _take_turns(sums, own, queries, Mask, Lists, first, last, CAUSAL, DQ_DTYPE)
 
     starts = (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
     factor = 1 / WIDTH + tl.load(NonFinite + batch_head)

@@ -14,7 +14,8 @@ class Saved(NamedTuple):
     operands: Operands
     """K is quantised as the forward did it, so the backward meets the very same logits."""
     value: torch.Tensor
-    keep: torch.Tensor | None
+    mask: torch.Tensor | None
+    """Its edges or its bias. The keys that it drops are in the operands."""
     output: torch.Tensor
     lse: torch.Tensor
     """In log2 units, with K centred."""
@@ -22,6 +23,7 @@ class Saved(NamedTuple):
 
 def empty_gradients(program: Recorder, saved: Saved) -> list[torch.Tensor]:
     gradients = list(map(program.empty_like, (saved.operands.query, saved.value, saved.value)))
-    for each in gradients[1:] if saved.keep is not None else ():  # only kept keys are written
+    drops_keys = saved.operands.statistics.order is not None
+    for each in gradients[1:] if drops_keys else ():  # only kept keys are written
         program.call(torch.Tensor.zero_, each)
     return gradients

@@ -24,6 +24,13 @@ def locate(heads: tl.tensor, length: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def own_lse(Lse: tl.tensor, rows: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Infinite, so that it has no weights, for a row that sees no key or lies past the last."""
+    lse = tl.load(Lse + rows, rows < length, other=float("inf"))
+    return tl.where(lse == float("-inf"), float("inf"), lse)
+
+
+@triton.jit
 def row_offsets(D: tl.constexpr) -> tl.tensor:
     return tl.arange(0, TILE)[:, None] * D + tl.arange(0, D)[None, :]
 

@@ -13,6 +13,7 @@ from attnsel.kernels.backward.saved import Saved
 from attnsel.kernels.forward.quantise import quantise
 from attnsel.kernels.forward.variants import HOPPER, Variant
 from attnsel.kernels.lse import for_backward
+from attnsel.kernels.masking import is_tiled, kept_keys
 from attnsel.kernels.program import Recorder
 
 
@@ -25,9 +26,10 @@ class BackwardVariant(NamedTuple):
         self, program: Recorder, *tensors: Any, causal: bool, scale: float
     ) -> list[torch.Tensor]:
         """The launcher, of the forward's inputs and outputs and then the output's gradient."""
-        query, key, value, keep, output, lse, gradient = tensors
-        operands = quantise(program, query, key, value, keep, scale, self.after.formats)
-        saved = Saved(operands, value, keep, output, for_backward(program, lse, operands))
+        query, key, value, mask, output, lse, gradient = tensors
+        operands = quantise(program, query, key, value, kept_keys(mask), scale, self.after.formats)
+        lse = for_backward(program, lse, operands)
+        saved = Saved(operands, value, mask if is_tiled(mask) else None, output, lse)
         return self.differentiate(program, saved, gradient, causal, scale)
 
 

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from attnsel.kernels import scheme
 from attnsel.kernels.check.views import kept_keys, load_rows
+from attnsel.kernels.masking import sees
 from attnsel.kernels.numerics import INTERPRETED, bound
 
 LOG2_E = tl.constexpr(scheme.LOG2_E)
@@ -46,21 +47,29 @@ def scores_of(
     if CAUSAL:
         seen &= keys <= rows
     if Mask is not None:
-        mask = tl.load(Mask[0] + rows * Mask[1] + keys, seen, other=0)
-        if Mask[0].dtype.element_ty.is_floating():
-            products = products * scale + mask.to(tl.float32)
+        Rows = Mask[0] + rows * Mask[1]
+        if Rows.dtype.element_ty == tl.int32:
+            seen &= sees(Rows, keys)
+        elif Rows.dtype.element_ty.is_floating():
+            products = products * scale + tl.load(Rows + keys, seen, other=0).to(tl.float32)
         else:
-            seen &= mask != 0
+            seen &= tl.load(Rows + keys, seen, other=0) != 0
     return tl.where(seen, products, float("-inf"))
 
 
 @triton.jit
-def slope_of(Mask: tl.tuple, scale: tl.tensor) -> tl.tensor:
-    """What turns a score into a logit in log2 units. A bias of finfo.min must not meet it."""
+def gain_of(Mask: tl.tuple, scale: tl.tensor) -> tl.tensor:
+    """What turns a score into a logit."""
     if Mask is not None:  # noqa: SIM102
         if Mask[0].dtype.element_ty.is_floating():
             scale = 1.0
-    return scale * LOG2_E
+    return scale
+
+
+@triton.jit
+def slope_of(Mask: tl.tuple, scale: tl.tensor) -> tl.tensor:
+    """The same in log2 units. A bias of finfo.min must not meet it."""
+    return gain_of(Mask, scale) * LOG2_E
 
 
 @triton.jit

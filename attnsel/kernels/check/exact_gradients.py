@@ -6,7 +6,15 @@ A sample has few rows, so its programs each take a span of the other side, and l
 import triton
 import triton.language as tl
 
-from attnsel.kernels.check.exact import LOG2_E, finish, load_tile, scores_of, softmax_step
+from attnsel.kernels.check.exact import (
+    LOG2_E,
+    finish,
+    gain_of,
+    load_tile,
+    scores_of,
+    slope_of,
+    softmax_step,
+)
 from attnsel.kernels.check.views import head_of, kept_keys, load_rows, store_rows, unpacked
 from attnsel.kernels.numerics import bound
 
@@ -92,9 +100,10 @@ def query_gradients(
     query = load_rows(head_of(Q, batch, head), rows, every, HEAD_DIM, D)
     gradient = load_rows(head_of(Gradient, batch, head), rows, every, HEAD_DIM, D)
     Statistics += batch_head.to(tl.int64) * 2 * length + rows
-    delta, slope = tl.load(Statistics + length), scale * LOG2_E
+    delta, slope = tl.load(Statistics + length), slope_of(Mask, scale)
     keys = (head_of(K, batch, kv_head), head_of(V, batch, kv_head), key_length, scale)
     Kept = None if Keep is None else head_of(Keep, batch, head, 1)
+    Masked = None if Mask is None else head_of(Mask, batch, head, 1)
 
     dq, mean_key = tl.zeros([M, D], tl.float32), tl.zeros([M, D], tl.float32)
     total, residual = tl.zeros([M], tl.float32), tl.zeros([M], tl.float32)
@@ -104,7 +113,7 @@ def query_gradients(
         last = tl.minimum(tl.max(rows, 0) + 1, last)
     for start in range(bound(first), bound(last), N):
         key, value, scores = load_tile(
-            query, rows, keys, Kept, Mask, start, True, CAUSAL, N, HEAD_DIM
+            query, rows, keys, Kept, Masked, start, True, CAUSAL, N, HEAD_DIM
         )
         weights, rescale, top = softmax_step(scores, top, slope)
         ds = (weights * (tl.dot(gradient, tl.trans(value)) - delta[:, None])).to(key.dtype)
@@ -148,6 +157,7 @@ def key_gradients(
             return
     batch, head, group = batch_head // kv_heads, batch_head % kv_heads, heads // kv_heads
     Kept = None if Keep is None else head_of(Keep, batch, head, 1)
+    Masked = None if Mask is None else head_of(Mask, batch, head, 1)
     kept = kept_keys(Kept, keys, places < count)
     key = load_rows(head_of(K, batch, head), keys, kept, HEAD_DIM, D)
     value = load_rows(head_of(V, batch, head), keys, kept, HEAD_DIM, D)
@@ -167,8 +177,10 @@ def key_gradients(
             lse = tl.load(Own + rows, rows < length, other=0.0)[None, :]
             delta = tl.load(Own + length + rows, rows < length, other=0.0)[None, :]
             seen = kept[:, None] & (rows < length)[None, :]
-            logits = tl.dot(key, tl.trans(query)) * scale - lse
-            logits = scores_of(logits, seen, Mask, rows[None, :], keys[:, None], scale, CAUSAL)
+            own_rows = tl.minimum(rows, length - 1)[None, :]
+            scores = tl.dot(key, tl.trans(query))
+            scores = scores_of(scores, seen, Masked, own_rows, keys[:, None], scale, CAUSAL)
+            logits = scores * gain_of(Mask, scale) - tl.where(lse == float("-inf"), 0.0, lse)
             weights = tl.exp2(logits * LOG2_E)
             dv = tl.dot(weights.to(key.dtype), gradient, dv)
             ds = weights * (tl.dot(value, tl.trans(gradient)) - delta)

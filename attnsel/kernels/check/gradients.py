@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels.check import scheme
-from attnsel.kernels.check.exact import LOG2_E, Tiling, merging
+from attnsel.kernels.check.exact import Tiling, merging, slope_of
 from attnsel.kernels.check.exact_gradients import (
     MASSES,
     RESIDUAL,
@@ -64,11 +64,12 @@ def _compare_queries(
     Rows: tl.tensor,
     spans: tl.int32,
     DQ: tl.tuple,
+    Mask: tl.tuple,
     sizes: tl.tuple,
     scale: tl.float32,
     HEAD_DIM: tl.constexpr, D: tl.constexpr, M: tl.constexpr,
 ) -> None:  # fmt: skip
-    heads, slope = unpacked(sizes)[0], scale * LOG2_E
+    heads, slope = unpacked(sizes)[0], slope_of(Mask, scale)
     draws, rows, first = _own_draws(Rows, spans, M)
     Parts += ((first * 2 * M + draws % M) * D)[:, None] + tl.arange(0, D)[None, :]
     Masses += first * (MASSES * M) + draws % M
@@ -154,7 +155,7 @@ def _tiling(has_wgmma: bool) -> Tiling:
 def mend(
     gpu: GpuInfo, rules: Rules, program: Recorder, *tensors: torch.Tensor | None
 ) -> list[torch.Tensor]:
-    """The launcher, of q, k, v, a key mask, out, lse, out's gradient, dq, dk and dv.
+    """The launcher, of q, k, v, the mask, out, lse, out's gradient, dq, dk and dv.
 
     It mends the last three in place, and gives the verdicts.
     """
@@ -185,7 +186,8 @@ def mend(
     exactly(query_gradients, grid, parts, masses, queries.rows, None, counts[0], *of_dq)
     compare(
         _compare_queries, (batch * heads, counts[0] // _COMPARED.value),
-        of_queries, parts, masses, queries.rows, grid[1], view(dq), scale=rules.scale,
+        of_queries, parts, masses, queries.rows, grid[1], view(dq), arguments["Mask"],
+        scale=rules.scale,
     )  # fmt: skip
     grid = grid_for(keys, length)
     parts = program.empty(torch.float32, *grid, 2, shape.rows, dim)

@@ -133,7 +133,11 @@ def judge_gradients(
     query, gradient, (dq, dk, dv) = call.query.float(), gradient.float(), found
     key, value = (x.float().repeat_interleave(group, 1) for x in call.tensors[1:])
     every_row, every_key = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
-    kept = key.new_ones(1, 1, 1, length) > 0 if call.mask is None else call.mask
+    bias = (
+        key.new_zeros(1, 1, 1, length)
+        if call.mask is None
+        else convert.additive(call.mask, key.dtype)
+    )
 
     def judge(terms: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
         limit = scheme.GRADIENT_BUDGETS * rules.max_error
@@ -142,16 +146,16 @@ def judge_gradients(
 
     sizes = _squared_norms(dq)
     rows, spread = draw(sizes, _squared_norms(query), rules.samples(len(every_row)))
-    seen = kept & ~((every_key > rows[..., None]) & rules.causal)
-    logits = (_pick(query, rows) @ key.mT * rules.scale).where(seen, -torch.inf)
+    seen = (_pick(bias, rows) > -torch.inf) & ~((every_key > rows[..., None]) & rules.causal)
+    logits = (_pick(query, rows) @ key.mT * rules.scale + _pick(bias, rows)).where(seen, -torch.inf)
     weights, dp = logits.softmax(3).where(seen, 0.0), _pick(gradient, rows) @ value.mT
     right = weights * (dp - (weights * dp).sum(3, keepdim=True)) @ key * rules.scale
     is_over = judge(_squared_norms(_pick(dq, rows) - right) * spread, sizes)
 
     keys, spread = draw(_squared_norms(dk), _squared_norms(dv), rules.samples(length))
     own = keys.repeat_interleave(group, 1)
-    seen = _pick(kept.mT, own) & ~((own[..., None] > every_row) & rules.causal)
-    logits = _pick(key, own) @ query.mT * rules.scale - result.lse[:, :, None]
+    seen = (_pick(bias.mT, own) > -torch.inf) & ~((own[..., None] > every_row) & rules.causal)
+    logits = _pick(key, own) @ query.mT * rules.scale + _pick(bias.mT, own) - result.lse[:, :, None]
     weights, delta = logits.exp().where(seen, 0.0), (gradient * result.out).sum(3)[:, :, None]
     ds = weights * (_pick(value, own) @ gradient.mT - delta)
     for lossy, parts in ((dk, ds @ query * rules.scale), (dv, weights @ gradient)):

@@ -14,6 +14,8 @@ from attnsel.kernels.check import gradients, outputs
 from attnsel.kernels.check.scheme import Rules
 from attnsel.kernels.forward.variants import gpu_of
 from attnsel.kernels.program import run_once
+from attnsel.kernels.verify import trial_edges
+from attnsel.masks.convert import from_edges
 
 _QUERIES, _KEYS, _TOLERANCE = 200, 333, 0.02
 
@@ -39,7 +41,10 @@ def _error(form: Form) -> float:
     query, key, value = (x.double() for x in tensors)
     rules = form.rules._replace(max_error=0.05, scale=form.head_dim**-0.5)
     logits, mask = query @ key.mT * rules.scale, None
-    if form.mask is not None:
+    if form.mask is not None and form.mask[0] == torch.int32:
+        mask = trial_edges(_QUERIES, _KEYS)
+        logits += from_edges(mask, _KEYS).log()
+    elif form.mask is not None:
         mask = draw(1, 1, _QUERIES if form.mask[1] else 1, _KEYS)
         mask = mask > -0.5 if form.mask[0] == torch.bool else mask.to(form.mask[0])
         logits += mask.log() if mask.dtype == torch.bool else mask

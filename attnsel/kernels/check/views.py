@@ -21,7 +21,7 @@ def view(x: torch.Tensor, unit: int = STRIDE_UNIT.value) -> tuple[Any, ...]:
 
 
 class Problem(NamedTuple):
-    """The tensors of one call. A mask has a column for every key."""
+    """The tensors of one call. A mask has a column for every key, unless it is edges."""
 
     query: torch.Tensor
     key: torch.Tensor

@@ -13,6 +13,7 @@ from attnsel.kernels.forward.hopper_tile import LOGITS_LAYOUT, ROW_LAYOUT, N, at
 from attnsel.kernels.forward.quantise import Operands, wide_strides
 from attnsel.kernels.forward.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
 from attnsel.kernels.hopper_ring import barriers, descriptor, next_stage, sync_warps, tma_load
+from attnsel.kernels.masking import EDGES, log2_bias, own_part, sees_in_tile
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.rotation import QUERY_NORM_LIMIT
 
@@ -119,19 +120,32 @@ def _attend_rows(
         zeros = gl.zeros([ROWS], gl.float32, ROW_LAYOUT)
         state = (gl.zeros([ROWS, D], gl.float32, LAYOUT), zeros, zeros - float("inf"), stage, phase)
         for index in range(whole):
-            state = attend_tile(state, own, ring, scales + index, None, None, GROUP)
+            state = attend_tile(state, own, ring, scales + index, None, None, None, GROUP)
         for index in range(whole, needed):
             places = gl.arange(0, N, gl.SliceLayout(0, LOGITS_LAYOUT))[None, :]
             rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)[:, None]
             if Lists is None:
                 visible = gl.minimum(rows + 1, count) if CAUSAL else rows * 0 + count
                 seen = places < visible - index * N
-                state = attend_tile(state, own, ring, scales + index, seen, None, GROUP)
-            else:
+                state = attend_tile(state, own, ring, scales + index, seen, None, None, GROUP)
+            elif QueryOrder is not None:
                 Masks = masks_of(Seen, item, sizes.tiles, sizes.key_length, N)
                 seen = gl.load(Masks + (index - whole) * N + places) != rows * 0
                 weight = log2_weight(gl.load(List + HEADER + index), sizes.key_length, N)
-                state = attend_tile(state, own, ring, scales, seen, weight, GROUP)
+                state = attend_tile(state, own, ring, scales, seen, weight, None, GROUP)
+            else:
+                Mask = own_part(
+                    Seen, batch_head // sizes.heads, sizes.query_length, sizes.key_length
+                )
+                first_key = gl.load(List + HEADER + index) * N
+                if Seen.dtype.element_ty == gl.int32:
+                    own_rows = first_row + gl.arange(0, ROWS, ROW_LAYOUT)
+                    Edges = Mask + gl.minimum(own_rows, sizes.query_length - 1) * EDGES
+                    seen, weight = sees_in_tile(Edges, first_key, places)
+                    state = attend_tile(state, own, ring, scales, seen, weight, None, GROUP)
+                else:
+                    bias = log2_bias(Mask, first_key + places, sizes.key_length)
+                    state = attend_tile(state, own, ring, scales, None, None, bias, GROUP)
         acc, row_sum, row_max, stage, phase = state
         for _tile in range(needed, streamed):
             stage, phase = skip_tile(ring, stage, phase, GROUP)
@@ -150,6 +164,10 @@ def _attend_rows(
         )
         acc *= gl.convert_layout(inverse, gl.SliceLayout(1, LAYOUT))[:, None]
         result = gl.fma(acc, gl.load(affine)[None, :], gl.load(affine + D)[None, :])
+        if Lists is not None and QueryOrder is None:
+            result *= gl.convert_layout((row_sum != 0).to(gl.float32), gl.SliceLayout(1, LAYOUT))[
+                :, None
+            ]
         result = gl.convert_layout(result.to(Output[0].dtype.element_ty), STORE_LAYOUT)
         upcoming = item + gl.num_programs(0)
         loaded = _load_query(upcoming, Query, sizes, Lists, QueryOrder, GROUP, D, HEAD_DIM, CAUSAL)

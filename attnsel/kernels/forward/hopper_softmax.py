@@ -104,6 +104,7 @@ def fp16_weights(
     neg_logits: gl.tensor,
     seen: gl.tensor,
     scale: gl.tensor,
+    log2_weight: gl.tensor,
     row_max: gl.tensor,
     acc: gl.tensor,
     OPERAND: gl.constexpr,
@@ -113,6 +114,8 @@ def fp16_weights(
         neg_logits = gl.where(seen, neg_logits, MASKED_NEG_LOGIT)
     lowest = gl.min(neg_logits, 1).to(gl.float32)
     tile_max = lowest * -scale
+    if log2_weight is not None:
+        tile_max += log2_weight
     new_max = gl.where(tile_max - row_max > RESCALE_THRESHOLD, tile_max, row_max)
     rescale = gl.exp2(row_max - new_max)
     factors = gl.convert_layout(rescale, gl.SliceLayout(1, acc.type.layout))[:, None]

@@ -11,6 +11,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from attnsel.kernels.forward.hopper_items import GROUPS, ROWS
 from attnsel.kernels.forward.hopper_softmax import follow_tile, fp16_weights, integer_weights
 from attnsel.kernels.hopper_ring import next_stage
+from attnsel.kernels.masking import with_bias
+from attnsel.kernels.numerics import FLOAT_BIAS_BITS
 
 N = gl.constexpr(128)
 LOGITS_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
@@ -57,7 +59,8 @@ def attend_tile(
     ring: gl.tuple,
     KeyScale: gl.tensor,  # read only if the ring has no scales
     seen: gl.tensor,
-    log2_weight: gl.tensor,
+    log2_weight: gl.tensor,  # of the whole tile, in each row
+    bias: gl.tensor,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     """Add the tile to the running sums, which are relative to `row_max`."""
@@ -75,12 +78,13 @@ def attend_tile(
     if key_scales is not None:
         key_scale = key_scales.index(stage).load(ROW_LAYOUT)
     neg_logits, scale = warpgroup_mma_wait(0, (neg_logits,)), query_scale * key_scale
-    if log2_weight is not None:
-        row_max -= log2_weight
+    if bias is not None:
+        neg_logits, scale, log2_weight = with_bias(neg_logits.to(gl.float32), scale, bias)
+        neg_logits -= FLOAT_BIAS_BITS
 
     if values.dtype == gl.float16:
         weights, tile_sum, acc, row_max, rescale = fp16_weights(
-            neg_logits, seen, scale, row_max, acc, gl.DotOperandLayout(0, LAYOUT, 2)
+            neg_logits, seen, scale, log2_weight, row_max, acc, gl.DotOperandLayout(0, LAYOUT, 2)
         )
         _await_baton(ring, stage, phase, GROUP)
         acc = warpgroup_mma(weights, values.index(stage), acc, is_async=True)
@@ -91,6 +95,8 @@ def attend_tile(
     else:
         OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 4)
         weights, tile_max = integer_weights(neg_logits, seen, scale, OPERAND)
+        if log2_weight is not None:
+            tile_max += log2_weight
         # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
         value = values.index(stage).permute([1, 0])
         product = warpgroup_mma(weights, value, gl.zeros_like(acc), use_acc=False, is_async=True)
@@ -105,7 +111,5 @@ def attend_tile(
         tile_sum = gl.reduce(gl.split(sums.reshape([ROWS, 4, 2]))[0], 1, _either)
         row_sum = gl.fma(row_sum, rescale, gl.convert_layout(tile_sum, ROW_LAYOUT))
 
-    if log2_weight is not None:
-        row_max += log2_weight
     stage, phase = next_stage(stage, phase, keys.shape[0])
     return acc, row_sum, row_max, stage, phase

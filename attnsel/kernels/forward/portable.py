@@ -11,6 +11,7 @@ from attnsel.kernels.balance import balanced
 from attnsel.kernels.forward.portable_weights import LOG2_INT8_STEP, narrow_weights
 from attnsel.kernels.forward.quantise import Operands, wide_strides
 from attnsel.kernels.forward.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
+from attnsel.kernels.masking import EDGES, FAINTEST, log2_bias, own_part, sees_in_tile, with_bias
 from attnsel.kernels.numerics import (
     FLOAT_BIAS,
     FLOAT_BIAS_BITS,
@@ -126,29 +127,42 @@ def _attend_tiles(
     accs, row_sum, row_max = state
     D: tl.constexpr = query.shape[1]
     places = tl.arange(0, N)
+    HIDES: tl.constexpr = MASKED and (
+        True if listing is None else listing[1].dtype.element_ty != tl.float32
+    )
     # The few masked tiles are not worth the code of a pipeline, which is slow to compile.
     for index in tl.range(bound(first), bound(last), num_stages=1 if MASKED else None):
         tile = index if listing is None else tl.load(listing[0] + index)
         neg_logits = _neg_logits(query, K + tl.cast(tile, tl.int64) * (N * D), N, HALVES)
+        keys = (tile * N + places)[None, :]
         if MASKED:
             if listing is None:
-                seen = (tile * N + places)[None, :] < visible[:, None]
-            else:
+                seen = keys < visible[:, None]
+                weight = tl.where(tile * N < visible, 0.0, FAINTEST)
+            elif listing[1].dtype.element_ty == tl.int8:
                 seen = tl.load(listing[1] + (index - first) * N + places)[None, :] != 0
+                weight = log2_weight(tile, listing[2], N)
+            elif listing[1].dtype.element_ty == tl.int32:
+                seen, weight = sees_in_tile(listing[1], tile * N, places[None, :])
+            else:
+                neg_logits, scale, weight = with_bias(
+                    neg_logits.to(tl.float32, bitcast=True) - FLOAT_BIAS,
+                    query_scale * tl.load(KScale + tile), log2_bias(listing[1], keys, listing[2]),
+                )  # fmt: skip
+        if HIDES:
             neg_logits = tl.where(seen, neg_logits, FLOAT_BIAS_BITS + 0x3FFFFF)
         lowest = tl.min(neg_logits, 1).to(tl.float32, bitcast=True)
-        scale = query_scale * tl.fma(lowest, 0.0, tl.load(KScale + tile))
+        if HIDES or not MASKED:
+            scale = query_scale * tl.fma(lowest, 0.0, tl.load(KScale + tile))
         slope = tl.minimum(scale, STEEPEST_SLOPE)
         offset = tl.fma(lowest, slope, LOG2_PEAK)
         biased = neg_logits.to(tl.float32, bitcast=True)
         weights = tl.exp2(tl.fma(biased, -slope[:, None], offset[:, None]))
         tile_max = (FLOAT_BIAS - lowest) * scale
-        if MASKED:
+        if HIDES:
             weights = tl.where(seen, weights, 0.0)
-            if listing is None:
-                tile_max = tl.where(tile * N < visible, tile_max, float("-inf"))
-            else:
-                tile_max += log2_weight(tile, listing[2], N)
+        if MASKED:
+            tile_max += weight
 
         room = MAX_LOG2_SUM - rough_log2(row_sum)
         # A non-finite query or key has a scale of NaN, which reaches the output from here.
@@ -173,6 +187,7 @@ def _store_channels(
     Rows: tl.tensor,
     present: tl.tensor,
     average: tl.tensor,
+    has_keys: tl.tensor,
     VAffine: tl.tensor,
     PART: tl.constexpr,
     D: tl.constexpr,
@@ -182,7 +197,7 @@ def _store_channels(
     scale, shift = tl.load(VAffine + channels), tl.load(VAffine + D + channels)
     tl.store(
         Rows[:, None] + channels[None, :],
-        to_half(average * scale[None, :] + shift[None, :], Rows.dtype.element_ty),
+        to_half(average * scale[None, :] + shift[None, :] * has_keys, Rows.dtype.element_ty),
         present[:, None] & (channels < HEAD_DIM)[None, :],
     )
 
@@ -273,11 +288,13 @@ def _fwd_kernel(
     listing = None  # Triton 3.3 takes no None in a tuple
     if Lists is not None:
         whole, needed = tl.load(List + 1), tl.load(List + 2)
-        listing = (
-            List + HEADER,
-            masks_of(Seen, tl.program_id(0), tiles, key_length, N),
-            key_length,
-        )
+        if QueryOrder is not None:
+            Masks = masks_of(Seen, tl.program_id(0), tiles, key_length, N)
+        else:
+            Masks = own_part(Seen, batch, query_length, key_length)
+            if Seen.dtype.element_ty == tl.int32:
+                Masks += tl.minimum(rows, query_length - 1) * EDGES
+        listing = (List + HEADER, Masks, key_length)
     state = _attend_tiles(
         (accs, zeros, zeros - float("inf")), query, query_scale, K, KScale, V, VOffsets,
         listing, 0, whole, visible, False, N, HALVES, LOG2_PEAK, FP16_ACCUMULATION,
@@ -292,10 +309,11 @@ def _fwd_kernel(
         tl.store(Lse, row_max + tl.log2(row_sum), present)
     # A row with no key gives zeros, and a non-finite query gives NaN.
     inverse = (1.0 / tl.where(row_sum == 0, 1.0, row_sum) + 0.0 * query_scale)[:, None]
+    has_keys = 1.0 if Lists is None else (row_sum != 0).to(tl.float32)[:, None]
     VAffine += kv_batch_head * 2 * D
     Out += (batch * o_batch + head * o_head + rows * o_row) * STRIDE_UNIT
     for part in tl.static_range(D // CHANNELS):
-        _store_channels(Out, present, accs[part] * inverse, VAffine, part, D, HEAD_DIM)
+        _store_channels(Out, present, accs[part] * inverse, has_keys, VAffine, part, D, HEAD_DIM)
 
 
 def attend(

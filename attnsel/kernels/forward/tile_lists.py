@@ -1,4 +1,4 @@
-"""How sparse attention tells an attention kernel which tiles of keys each block of queries runs."""
+"""How a mask or sparse attention tells a kernel which tiles of keys each block of queries runs."""
 
 from typing import NamedTuple
 
@@ -16,9 +16,12 @@ class TileLists(NamedTuple):
     """Int32 [items, HEADER + tiles]: which block of all heads the item is, how many tiles it runs
     unmasked, and how many in all; then those tiles."""
     seen: torch.Tensor
-    """Int8 [items, 1 + tiles of summaries, N]: the mask of each of its masked tiles."""
-    query_order: torch.Tensor
-    """Int32 [B * H, Sq]: the rows that make up the blocks."""
+    """Int8 [items, 1 + tiles of summaries, N]: the mask of each of its masked tiles.
+
+    Or the call's own edges or bias, as `masking` describes them.
+    """
+    query_order: torch.Tensor | None = None
+    """Int32 [B * H, Sq]: the rows that make up sparse attention's blocks."""
 
 
 @triton.jit

@@ -12,11 +12,14 @@ import torch
 
 from attnsel.kernels.forward import hopper_schedule, portable
 from attnsel.kernels.forward.quantise import quantise
+from attnsel.kernels.forward.tile_lists import TileLists
 from attnsel.kernels.groups import head_groups, keep_of
 from attnsel.kernels.lse import make_natural
+from attnsel.kernels.masking import is_tiled, kept_keys
 from attnsel.kernels.numerics import TRITON
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import Scheme, ValueFormat, padded_head_dim
+from attnsel.kernels.visible_tiles import for_queries
 
 HOPPER = "Hopper kernel"
 _FP8_ACCUMULATES_IN_FP16 = TRITON >= (3, 5)
@@ -47,7 +50,7 @@ class Variant(NamedTuple):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        keep: torch.Tensor | None,
+        mask: torch.Tensor | None,
         *,
         causal: bool,
         scale: float,
@@ -58,10 +61,15 @@ class Variant(NamedTuple):
         output = program.empty_like(query)
         sums = program.empty(torch.float32, *query.shape[:3]) if lse else None
         for own, shared in head_groups(query, key):
-            tensors = (query[own], key[shared], value[shared], keep_of(keep, own))
+            part, lists = keep_of(mask, own), None
+            tensors = (query[own], key[shared], value[shared], kept_keys(part))
             operands = quantise(program, *tensors, scale, self.formats, max_error=max_error)
+            if part is not None and is_tiled(part):
+                sizes = (key.shape[2], (self.block_rows, self.formats.keys_per_tile))
+                listed = for_queries(program, part, query[own], operands.key_counts, *sizes)
+                lists = TileLists(listed, part)
             self.attend(
-                program, operands, output[own], None if sums is None else sums[own], causal, None
+                program, operands, output[own], None if sums is None else sums[own], causal, lists
             )
             if sums is not None:
                 make_natural(program, sums[own], operands, self.formats.weight_peak)

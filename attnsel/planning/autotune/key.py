@@ -41,9 +41,14 @@ def _mask_form(spec: CallSpec) -> str:
         return "none"
     if mask.blocks is not None:
         count, tenths = nearest_power_of_two(mask.blocks.blocks), round(10 * mask.blocks.work)
-        return f"{count} blocks over {tenths}/10" + " with a guard" * mask.empty_rows
+        return (
+            f"{count} blocks over {tenths}/10"
+            + " sliding" * mask.blocks.slides
+            + " with a guard" * mask.empty_rows
+        )
     if mask.padding is None:
-        return "learned" if mask.gradient else mask.kind + " with a guard" * mask.empty_rows
+        kind = "bias on the keys" if spec.has_key_bias else mask.kind
+        return "learned" if mask.gradient else kind + " with a guard" * mask.empty_rows
     layout, samples = (
         "holes" if mask.padding.holes else "ends",
         nearest_power_of_two(mask.padding.samples),

@@ -15,7 +15,7 @@ from attnsel.core.spec import CallSpec
 from attnsel.core.tensors import relative_error
 from attnsel.masks import convert
 from attnsel.masks.classify import with_mask_read
-from attnsel.masks.padding import Padding
+from attnsel.masks.runs import Runs
 from attnsel.planning import pipeline
 from attnsel.planning.candidates import Candidate
 from attnsel.planning.describe import Conditions, compute_dtype, describe
@@ -42,11 +42,9 @@ def only_rows(call: Call, rows: torch.Tensor, causal: bool) -> Call:
         return x if x.shape[2] == 1 else x[:, :, rows]
 
     mask = None if call.mask is None else pick(call.mask)
-    if isinstance(call.structure, Padding):
-        ordinary, first_only = call.structure.row_kinds
-        mask = call.structure.tensor & pick(ordinary)
-        if first_only is not None:
-            mask[..., :1] |= pick(first_only)
+    if isinstance(call.structure, Runs):
+        edges = call.structure.edges_of(rows.cpu()).to(rows.device)
+        mask = convert.from_edges(edges, call.key.shape[2])
     if causal:
         mask = convert.with_causal(mask, rows, call.key)
     return Call(call.query[:, :, rows], call.key, call.value, mask)
@@ -83,8 +81,7 @@ def require_close(actual: torch.Tensor, expected: torch.Tensor, limit: float, pa
 def options_of(spec: CallSpec) -> Options:
     """All but its dropout."""
     options = Options(0.0, spec.causal, spec.scale, True, spec.return_lse)
-    empty_rows = spec.mask is None or spec.mask.empty_rows
-    return options._replace(applied=(READ,) * spec.mask_read, empty_rows=empty_rows)
+    return options._replace(applied=(READ,) * spec.mask_read)
 
 
 def runner(candidate: Candidate, call: Call, options: Options, training: bool) -> Run:
@@ -106,8 +103,13 @@ def results(run: Run, call: Call, training: bool) -> list[torch.Tensor]:
     return [out.detach(), *gradients]
 
 
-def _has_causal_blocks(spec: CallSpec) -> bool:
-    return spec.blocks is not None and any(each.causal for each in spec.blocks.kinds)
+def _shapes_of_blocks(candidate: Candidate, spec: CallSpec) -> frozenset[str]:
+    """Those that the kernel gets."""
+    if spec.blocks is None or candidate.strategy == "mask":
+        return frozenset()
+    if candidate.strategy == "blocks":
+        return frozenset(each.shape for each in spec.blocks.kinds)
+    return frozenset([spec.blocks.packing or "full" if candidate.strategy == "varlen" else "band"])
 
 
 def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> Call:
@@ -121,13 +123,18 @@ def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> 
     sizes = [(_QUERIES, 2, head_dim), (_KEYS, kv_heads, head_dim), (_KEYS, kv_heads, value_dim)]
     query, key, value = (draw(2, *size).transpose(1, 2) for size in sizes)
     call = Call(query, key, value)
-    if candidate.strategy == "blocks":
+    if shapes := _shapes_of_blocks(candidate, spec):
         rows, keys = (
             torch.arange(_QUERIES, device=device)[:, None],
             torch.arange(_KEYS, device=device),
         )
-        last = rows if _has_causal_blocks(spec) else 30
-        call.mask = torch.where(rows < 70, keys <= last, (keys < 9) | (keys >= 50))[None, None]
+        first = keys <= (rows if "causal" in shapes else 30)
+        second = (keys < 9) | (keys >= (rows if "band" in shapes else 50))
+        if shapes == {"causal"}:
+            second &= keys <= rows + _KEYS - _QUERIES
+        call.mask = torch.where(rows < 70, first, second)[None, None]
+    elif spec.has_key_bias and candidate.backend.key_bias:
+        call.mask = draw(2, 1, 1, _KEYS)
     elif spec.mask_kind == "dense":
         call.mask = draw(2, 1, _QUERIES, _KEYS).requires_grad_(spec.mask_gradient)
     elif spec.mask_kind == "padding":
@@ -138,19 +145,21 @@ def _seeded_call(candidate: Candidate, spec: CallSpec, device: torch.device) -> 
 def prove(candidate: Candidate, spec: CallSpec) -> None:
     """Raise unless the candidate is right on a small call, with its gradients in training."""
     is_padded = spec.mask is not None and spec.mask.padding is not None
-    is_read, exact = is_padded or candidate.strategy == "blocks", candidate.backend.exact
+    shapes = _shapes_of_blocks(candidate, spec)
+    is_read, exact = is_padded or bool(shapes), candidate.backend.exact
     sizes = (spec.query_shape[3], spec.value_shape[3], spec.grouped)
-    masking = (spec.causal, spec.mask_kind, spec.mask_gradient, is_read, _has_causal_blocks(spec))
+    masking = (spec.causal, spec.mask_kind, spec.mask_gradient, spec.has_key_bias, is_read, shapes)
     wanted = (spec.training, spec.return_lse)
     form = (candidate.label, spec.device, compute_dtype(spec), sizes, masking, wanted)
     if form in _proven:
         return
-    options = Options(0.0, spec.causal, 0.7 * sizes[0] ** -0.5, True, spec.return_lse)
+    causal = spec.causal and not shapes
+    options = Options(0.0, causal, 0.7 * sizes[0] ** -0.5, True, spec.return_lse)
     on_cpu, call = (_seeded_call(candidate, spec, x) for x in (torch.device("cpu"), spec.device))
     rows = torch.arange(_QUERIES, device="cpu")
 
     def in_float64(call: Call) -> Result:
-        return Result(reference(only_rows(call, rows, spec.causal), options.scale))
+        return Result(reference(only_rows(call, rows, causal), options.scale))
 
     expected = results(in_float64, on_cpu, spec.training)
     if is_read and call.mask is not None:
@@ -164,7 +173,7 @@ def prove(candidate: Candidate, spec: CallSpec) -> None:
         raise WrongResultError("it changed its inputs")
     if spec.return_lse:
         lse = run(call).lse
-        right = sdpa_math.log_sum_exp(on_cpu, spec._replace(scale=options.scale))
+        right = sdpa_math.log_sum_exp(on_cpu, spec._replace(scale=options.scale, causal=causal))
         if lse is None or not torch.allclose(lse.cpu(), right, rtol=0, atol=0.03 if exact else 0.2):
             raise WrongResultError("its log-sum-exp was wrong")
     _proven.put(form, True)
