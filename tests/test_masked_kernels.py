@@ -124,7 +124,7 @@ def test_a_whole_call_redoes_only_its_bad_head(kind, backend, plain_int8):
     )
     report = attnsel.report(layer)
     assert list(report.calls) == [backend]
-    assert ("on visible tiles" in report.kernels["Layer"][0]) == (kind == "edges")
+    assert ("on visible tiles" in report.kernels["Layer"][-1]) == (kind == "edges")
     assert not ON_GPU or report.redone == {"Layer": 2 + 2 * training}
 
 
