@@ -135,7 +135,26 @@ def test_the_kernel_reads_what_torch_reads(form):
     reach = None if mask.dtype == torch.bool else torch.tensor(1e4, device=DEVICE)
     found = kernel.read_in_one_pass(mask, reach, 200)
     assert found == breaks.read_in_torch(mask, reach, 200)
-    assert (found.breaks is None) == (form in ("heads", "random"))
+    assert (found.breaks is None) == (form in ("heads", "random", "bias"))
+
+
+@pytest.mark.parametrize(
+    ("place", "dtype"),
+    [
+        *((x, torch.bool) for x in [(0, 30, 511), (0, 31, 509), (0, 32, 511), (0, 64, 519)]),
+        *((x, torch.bfloat16) for x in [(0, 30, 5), (0, 31, 510), (1, 64, 7)]),
+    ],
+)
+def test_the_kernel_sees_one_changed_element_at_any_corner_of_its_tiles(place, dtype):
+    kernel = pytest.importorskip("attnsel.masks.breaks_kernel")
+    head, row, key = place
+    mask = (torch.arange(520, device=DEVICE) < 300).repeat(1, head + 1, 65, 1)
+    mask[0, head, row, key] ^= True
+    mask, reach = mask if dtype == torch.bool else convert.additive(mask, dtype), None
+    if dtype != torch.bool:
+        mask[0, 0, 40, 0], reach = 9984 * (row == 30), torch.tensor(9.0, device=DEVICE)
+    found = kernel.read_in_one_pass(mask, reach, 200)
+    assert found == breaks.read_in_torch(mask, reach, 200) and (found.breaks is None) == head
 
 
 def test_mirrored_masks_are_told_apart_and_layers_share_one():

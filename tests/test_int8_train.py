@@ -161,7 +161,8 @@ HARD = {
 @pytest.mark.parametrize("case", HARD)
 def test_hard_inputs(case, kernel):
     is_peaked = case in ("sink", "each-query-its-own-key")
-    tensors = random_qkv(1, 1, 64 if is_peaked else 128, 4096 if ON_GPU or is_peaked else 256, 128)
+    queries = 64 if is_peaked and not ON_GPU else 128  # the interpreter is slow
+    tensors = random_qkv(1, 1, queries, 4096 if ON_GPU or is_peaked else 256, 128)
     gradient = torch.randn_like(tensors[0])
     HARD[case](*tensors, gradient)
     # Delta comes from the rounded output, as in 16-bit kernels.

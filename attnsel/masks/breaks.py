@@ -38,6 +38,11 @@ class Reading(NamedTuple):
     is_outweighed: bool = False
     """The logits could give weight to a key that it hides."""
 
+    def settled(self, reach: torch.Tensor | None) -> Reading:
+        """Nothing more needs reading once a mask is dense, and no warning can be due."""
+        is_dense = self.breaks is None or self.is_bias
+        return Reading(None) if is_dense and (reach is None or self.has_other_values) else self
+
 
 def kept_in(mask: torch.Tensor) -> torch.Tensor:
     if mask.dtype == torch.bool:
@@ -71,7 +76,7 @@ def read_in_torch(mask: torch.Tensor, reach: torch.Tensor | None, most: int) -> 
             sample, row, column = breaks.nonzero().cpu().unbind(1)
             found += ((sample * rows + start + row) * (columns + 2) + column).tolist()
     flags = torch.stack(flaws).any(0).tolist() if flaws else []
-    return Reading(tuple(sorted(found)) if most >= 0 else None, *flags)
+    return Reading(tuple(sorted(found)) if most >= 0 else None, *flags).settled(reach)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from attnsel.kernels.forward import hopper_schedule
+from attnsel.kernels.forward import hopper_bias, hopper_schedule
 from attnsel.kernels.forward.hopper_items import GROUPS, ROWS, Sizes, keys_of, locate, row_pointers
 from attnsel.kernels.forward.hopper_query import QUERY_LAYOUT, quantise_query, shared_rotation
 from attnsel.kernels.forward.hopper_softmax import LOG2_PEAK
@@ -133,6 +133,10 @@ def _attend_rows(
                 seen = gl.load(Masks + (index - whole) * N + places) != rows * 0
                 weight = log2_weight(gl.load(List + HEADER + index), sizes.key_length, N)
                 state = attend_tile(state, own, ring, scales, seen, weight, None, GROUP)
+            elif Seen.dtype.element_ty == gl.float16:
+                line = batch_head // sizes.heads * sizes.tiles + gl.load(List + HEADER + index)
+                Line = Seen + line.to(gl.int64) * hopper_bias.WIDTH
+                state = attend_tile(state, own, ring, scales, None, None, Line, GROUP)
             else:
                 Mask = own_part(
                     Seen, batch_head // sizes.heads, sizes.query_length, sizes.key_length
@@ -274,6 +278,8 @@ def attend(
     if lists is not None:  # their lengths vary, so the GPU deals them out
         programs = len(lists.lists)
         plan = hopper_schedule.Schedule(programs, batch * heads, GROUPS.value)
+        if lists.seen.dtype == torch.float32 and value.element_size() == 1:
+            lists = lists._replace(seen=hopper_bias.by_tiles(program, lists.seen))
     value_rows = N.value * dim // value.shape[1]
     stages = 3 if dim * value.element_size() == 256 else 4  # what shared memory holds
     program.launch(

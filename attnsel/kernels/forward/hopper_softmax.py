@@ -4,6 +4,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnsel.kernels.forward.hopper_bias import BYTE
 from attnsel.kernels.numerics import MASKED_NEG_LOGIT, MAX_LOG2_SUM, STEEPEST_SLOPE
 
 # float16 P is 2**10 at the reference key, and the reference moves once P would pass 2**15.
@@ -33,6 +34,18 @@ PAIR_TO_BYTES = gl.constexpr(
     "{.reg .b32 distance, top; mov.b32 top, 0x007e007e;"
     "add.s16x2 distance, $1, $2; fma.rn.relu.f16x2 $0, distance, $3, top;}"
 )
+PAIR_TO_BIASED = gl.constexpr(
+    "{.reg .b32 distance; add.s16x2 distance, $1, $2; fma.rn.f16x2 $0, distance, $3, $4;}"
+)
+HIGHER_HALF = gl.constexpr(
+    "{.reg .b16 a, b; mov.b32 {a, b}, $1; max.f16 a, a, b; cvt.f32.f16 $0, a;}"
+)
+TWICE_IN_HALVES = gl.constexpr("cvt.rn.satfinite.f16x2.f32 $0, $1, $1;")
+
+
+@gluon.jit
+def _higher_pair(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("max.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -51,8 +64,35 @@ def _column_pairs(x: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def _higher_half(pair: gl.tensor) -> gl.tensor:
+    return _unary(HIGHER_HALF, pair).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _biased_bytes(
+    pairs: gl.tensor, minus_lowest: gl.tensor, slope: gl.tensor, Line: gl.tensor
+) -> gl.tuple:
+    """As PAIR_TO_BYTES with a line of `hopper_bias`, and what that adds to a row's best logit."""
+    places = gl.arange(0, pairs.shape[1], gl.SliceLayout(0, pairs.type.layout))
+    bias = gl.load(Line.to(gl.pointer_type(gl.int32)) + places)
+    slope = _unary(TWICE_IN_HALVES, slope * (BYTE * 2.0**24))
+    operands = [pairs, minus_lowest[:, None], slope[:, None], bias[None, :]]
+    pairs = gl.inline_asm_elementwise(PAIR_TO_BIASED, "=r,r,r,r,r", operands, gl.int32, True, 1)
+    best = _higher_half(gl.reduce(pairs, 1, _higher_pair))
+    # Rounded down, since the byte after 126 is NaN.
+    top = _unary("cvt.rz.f16x2.f32 $0, $1, $1;", gl.fma(best, -1.0 / BYTE, 126.0) * 2.0**-24)
+    narrowing = _unary(TWICE_IN_HALVES, gl.zeros_like(best) + 2.0**-24 / BYTE)
+    pairs = gl.inline_asm_elementwise(
+        "fma.rn.relu.f16x2 $0, $1, $2, $3;", "=r,r,r,r",
+        [pairs, narrowing[:, None], top[:, None]], gl.int32, True, 1,
+    )  # fmt: skip
+    largest = gl.load(Line.to(gl.pointer_type(gl.float32)) + pairs.shape[1])
+    return pairs, largest + (126.0 - _higher_half(top) * 2.0**24) * 0.125
+
+
+@gluon.jit
 def integer_weights(
-    neg_logits: gl.tensor, seen: gl.tensor, scale: gl.tensor, OPERAND: gl.constexpr
+    neg_logits: gl.tensor, seen: gl.tensor, scale: gl.tensor, Line: gl.tensor, OPERAND: gl.constexpr
 ) -> gl.tuple:
     """e4m3 weights that are 448 at each row's best key, and that key's logit in log2 units.
 
@@ -71,10 +111,11 @@ def integer_weights(
     lowest = gl.minimum(lowest >> 16, lowest << 16 >> 16)
     minus_lowest = _unary("prmt.b32 $0, $1, $1, 0x1010;", -lowest)
     slope = gl.convert_layout(scale, lowest.type.layout, assert_trivial=True) * (-8.0 * 256.0)
-    slope = _unary("cvt.rn.satfinite.f16x2.f32 $0, $1, $1;", slope)
-    pairs = gl.inline_asm_elementwise(
-        PAIR_TO_BYTES, "=r,r,r,r", [pairs, minus_lowest[:, None], slope[:, None]], gl.int32, True, 1
-    )
+    if Line is None:
+        operands = [pairs, minus_lowest[:, None], _unary(TWICE_IN_HALVES, slope)[:, None]]
+        pairs = gl.inline_asm_elementwise(PAIR_TO_BYTES, "=r,r,r,r", operands, gl.int32, True, 1)
+    else:
+        pairs, added = _biased_bytes(pairs, minus_lowest, slope, Line)
     if seen is not None:
         even_seen, odd_seen = _column_pairs(seen)
         pairs &= gl.where(even_seen, 0xFF, 0) | gl.where(odd_seen, 0xFF0000, 0)
@@ -87,6 +128,8 @@ def integer_weights(
     )
     best = gl.fma(lowest.to(gl.float32), -256.0, -127.5)
     best = gl.convert_layout(best, scale.type.layout, assert_trivial=True) * scale
+    if Line is not None:
+        best += gl.convert_layout(added, scale.type.layout, assert_trivial=True)
     return weights.to(gl.float8e4nv, bitcast=True), best
 
 

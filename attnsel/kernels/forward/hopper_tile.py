@@ -60,7 +60,7 @@ def attend_tile(
     KeyScale: gl.tensor,  # read only if the ring has no scales
     seen: gl.tensor,
     log2_weight: gl.tensor,  # of the whole tile, in each row
-    bias: gl.tensor,
+    bias: gl.tensor,  # for FP8, a pointer to the tile's line of `hopper_bias`
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     """Add the tile to the running sums, which are relative to `row_max`."""
@@ -78,11 +78,11 @@ def attend_tile(
     if key_scales is not None:
         key_scale = key_scales.index(stage).load(ROW_LAYOUT)
     neg_logits, scale = warpgroup_mma_wait(0, (neg_logits,)), query_scale * key_scale
-    if bias is not None:
-        neg_logits, scale, log2_weight = with_bias(neg_logits.to(gl.float32), scale, bias)
-        neg_logits -= FLOAT_BIAS_BITS
 
     if values.dtype == gl.float16:
+        if bias is not None:
+            neg_logits, scale, log2_weight = with_bias(neg_logits.to(gl.float32), scale, bias)
+            neg_logits -= FLOAT_BIAS_BITS
         weights, tile_sum, acc, row_max, rescale = fp16_weights(
             neg_logits, seen, scale, log2_weight, row_max, acc, gl.DotOperandLayout(0, LAYOUT, 2)
         )
@@ -94,7 +94,7 @@ def attend_tile(
         mbarrier.arrive(freed.index(stage))
     else:
         OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 4)
-        weights, tile_max = integer_weights(neg_logits, seen, scale, OPERAND)
+        weights, tile_max = integer_weights(neg_logits, seen, scale, bias, OPERAND)
         if log2_weight is not None:
             tile_max += log2_weight
         # FP8 tensor cores keep too few bits for a long sum, so each tile starts from zero.
