@@ -176,6 +176,13 @@ def test_what_stays_dense(monkeypatch):
     classify._recent.clear()
 
 
+@pytest.mark.parametrize(("blocks", "is_found"), [(70, True), (256, True), (1030, False)])
+def test_many_blocks_are_found_up_to_the_stated_count(blocks, is_found):
+    chunks = torch.arange(4 * blocks, device=DEVICE) // 4
+    found = read((chunks <= chunks[:, None])[None, None])
+    assert found.blocks.form.blocks == blocks if is_found else found == "dense"
+
+
 def qkv(**options):
     return random_qkv(batch=2, queries=LENGTH, keys=LENGTH, **options)
 

@@ -165,12 +165,15 @@ def test_a_checkpoint_inside_a_compiled_graph_reuses_from_its_second_step():
 
 @both_kinds
 @pytest.mark.parametrize("backend", [BACKEND, "sdpa", "int8_train", *["cudnn", "flash"] * ON_GPU])
-@pytest.mark.parametrize("form", ["padding", *["dropout"] * ON_GPU])
-def test_with_padding_and_dropout(form, backend, reentrant, plain_int8, every_call_large):
+@pytest.mark.parametrize("form", ["padding", "blocks", *["dropout"] * ON_GPU])
+def test_with_masks_and_dropout(form, backend, reentrant, plain_int8, every_call_large):
     if attnsel.check(backend) or (form, backend) == ("dropout", "int8_train"):
         pytest.skip(f"{backend} does not run this")
     mask = torch.arange(21, device=DEVICE) < torch.tensor([9, 20], device=DEVICE).view(2, 1, 1, 1)
-    settings = {"mask": mask} if form == "padding" else {"dropout": 0.25}
+    if form == "blocks":
+        chunks = torch.arange(21, device=DEVICE) // 7
+        mask = chunks <= chunks[:, None]
+    settings = {"dropout": 0.25} if form == "dropout" else {"mask": mask}
     train = functools.partial(accumulated, reentrant=reentrant)
     assert reused(train, "host", backend=backend, **settings) == 4
 
@@ -285,7 +288,7 @@ def test_what_cannot_be_kept_is_recomputed_and_the_report_says_why(cause, monkey
 @pytest.mark.gpu
 @pytest.mark.parametrize(("seconds_to_copy", "count"), [(0.0, 2), (9.0, 0)])
 def test_auto_keeps_from_the_second_step_where_that_pays(seconds_to_copy, count, monkeypatch):
-    monkeypatch.setattr(worth, "_SECONDS_OF_WORK", 0.0)
+    monkeypatch.setattr(worth, "SECONDS_OF_WORK", 0.0)
     monkeypatch.setattr(host.Pool, "seconds_to_copy", lambda *_: seconds_to_copy)
     assert reused(functools.partial(accumulated, reentrant=False), "auto") == count
 

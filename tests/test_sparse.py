@@ -107,6 +107,17 @@ def test_each_head_gets_the_density_that_its_budget_allows(budget, quick):
     assert density_in(report_of_both) == pytest.approx((density_in(report) + 1) / 2, abs=0.01)
 
 
+def test_it_chooses_among_a_masks_visible_keys(quick):
+    tensors = clustered(3060)
+    samples = torch.bucketize(torch.arange(3060), torch.tensor([2999])).to(DEVICE)
+    mask = samples[:, None] == samples  # the second is too short to be sparse
+    (output, report), expected = run(Sparse(0.1), *tensors, mask), math_attention(*tensors, mask)
+    assert (
+        error(output, expected) < 0.12 and error(output[:, :, 3000:], expected[:, :, 3000:]) < 0.05
+    )
+    assert report.calls == {"sparse": 1} and density_in(report) < 0.8
+
+
 def test_a_fixed_density_is_kept_and_its_error_reported(quick):
     tensors = random_qkv(1, 1, 2048, 2048)
     output, report = run(Sparse(density=0.3), *tensors)

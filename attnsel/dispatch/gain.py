@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from attnsel.core.errors import listed
+from attnsel.dispatch.keeping.worth import SECONDS_OF_WORK
 from attnsel.dispatch.record import Record
 
 _LEAST_GAIN = 1.03  # within the noise of a timing
@@ -45,7 +46,7 @@ def gain_of(records: Iterable[Record]) -> Gain:
     for record in (each for each in records if each.calls):
         counts, (own, default) = record.calls.by_backend(), record.calls.seconds()
         share = _CHECKPOINTED if record.is_checkpointed else 1.0
-        spared = own * _FORWARD * record.recomputes[""] / counts.total()
+        spared = max(own * _FORWARD / counts.total() - SECONDS_OF_WORK, 0) * record.recomputes[""]
         ours, theirs = ours + own * share - spared, theirs + default * share
         calls += counts
         weights[counts.total() / (1 + record.is_checkpointed)] += default or 1e-12  # type: ignore[assignment]

@@ -18,7 +18,7 @@ from attnsel.planning.autotune import timing
 from benchmarks.shared.calls import DEVICE, Layer, inputs
 
 _DEPTH = 8
-_PLACES: tuple[Any, ...] = (False, "auto", "device")
+_PLACES: tuple[Any, ...] = (False, "auto")
 
 
 def _step(layer: Layer, tensors: Tensors) -> None:

@@ -18,6 +18,7 @@ from benchmarks.shared.calls import DEVICE, both_passes, extra_bytes, inputs
 from benchmarks.shared.peers import Attention
 
 WAN, FRAME, TEXT = Shape(1, 12, 32760, 128, 32760), 1560, 512
+SMALL = (Shape(1, 24, 4608, 128, 4608), Shape(2, 24, 1024, 128, 1024))
 Predicate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 MASKS: dict[str, Predicate] = {
     "Block-causal": lambda q, k: k // (3 * FRAME) <= q // (3 * FRAME),
@@ -59,21 +60,22 @@ def _beside_flex(name: str, training: bool) -> list[str]:
 
 
 def _beside_sdpa() -> Iterator[list[str]]:
-    bias, small = (
-        torch.randn(1, 1, 1, WAN.keys, device=DEVICE).bfloat16(),
-        Shape(2, 24, 1024, 128, 1024),
-    )
+    def chunks(shape: Shape) -> tuple[Shape, torch.Tensor]:
+        return shape, _dense(lambda q, k: k // 256 <= q // 256, shape.keys)
+
+    bias = torch.randn(1, 1, 1, WAN.keys, device=DEVICE).bfloat16()
     work = {
         "A bias on 512 keys": (WAN, bias * (torch.arange(WAN.keys, device=DEVICE) < TEXT)),
         "A bias on every key": (WAN, bias),
         "Random": (WAN, _dense(lambda q, k: torch.rand(len(q), len(k), device=DEVICE) < 0.5)),
-        f"Block-causal, {small}": (small, _dense(lambda q, k: k // 256 <= q // 256, small.keys)),
+        **{f"Block-causal, {shape}": chunks(shape) for shape in SMALL},
     }
     return ([name, *_measure(_with(mask), inputs(shape))] for name, (shape, mask) in work.items())
 
 
 def tables(options: argparse.Namespace) -> Iterator[str]:
-    rows = [*(_beside_flex(name, False) for name in MASKS), _beside_flex("Block-causal", True)]
     ours = ["auto's", "fast's", "Their extra MiB"]
-    yield table(["Mask", "FlexAttention, ms", "SDPA's speed", *ours], rows)
+    headings = ["Mask", "Flex, ms", "SDPA's speed", *ours]
+    yield table(headings, [_beside_flex(name, False) for name in MASKS])
     yield table(["Mask", "SDPA, ms", *ours], list(_beside_sdpa()))
+    yield table(headings, [_beside_flex("Block-causal", True)])

@@ -36,10 +36,10 @@ def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tens
     def seconds(backend: str, steps: int = 1) -> float:
         return timing.seconds_per_call(functools.partial(step, copies[backend]), steps, DEVICE)
 
-    expected, facts = step(copies[PLAIN]).float(), {}
+    expected, facts = step(copies[PLAIN]).float().clone(), {}
     for backend, model in copies.items():
-        for _ in range(2):  # measuring, compiling, and recording a CUDA graph
-            step(model)
+        if backend != PLAIN:
+            step(model)  # measuring and compiling
         torch.cuda.reset_peak_memory_stats()
         difference = float((step(model) - expected).norm() / expected.norm())
         peak, ran = torch.cuda.max_memory_allocated() / 2**30, attnsel.report(model).calls
@@ -48,7 +48,7 @@ def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tens
     times: dict[str, list[float]] = {backend: [] for backend in copies}
     rough = seconds(PLAIN)
     steps = max(1, round(_TURN / rough))
-    for backend in timing.in_turns(list(copies), max(4, round(_SECONDS / rough / steps))):
+    for backend in timing.in_turns(list(copies), max(3, round(_SECONDS / rough / steps))):
         times[backend].append(seconds(backend, steps))
     gc.unfreeze()
     rows = []

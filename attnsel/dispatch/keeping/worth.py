@@ -15,7 +15,7 @@ from attnsel.core.keeping import KeepOutputs
 from attnsel.dispatch.keeping.host import pool_of
 from attnsel.planning.autotune import timing
 
-_SECONDS_OF_WORK = 1e-3  # the hashes, the wait for them, and the launches of the copies
+SECONDS_OF_WORK = 1e-3  # the hashes, the wait for them, and the launches of the copies
 _OUTPUTS_IN_FLIGHT = 3  # one that leaves or arrives early, and as much again for fragmentation
 _LEAST_SPARE = 0.05  # of the GPU's memory
 UNMEASURED = "it was the first of its size"
@@ -62,8 +62,8 @@ def measuring(kernel: str, forward: Run, call: Call) -> Result:
     if kind in _pays:
         return forward(call)
     seconds = timing.seconds_per_call(lambda: results.append(forward(call)), 1, device)
-    is_long = seconds > _SECONDS_OF_WORK  # else no memory is pinned to find out
+    is_long = seconds > SECONDS_OF_WORK  # else no memory is pinned to find out
     copy = functools.partial(pool_of(device).seconds_to_copy, results[0].out.nbytes)
     with state.without_dispatch_modes():
-        _pays.put(kind, is_long and seconds > _SECONDS_OF_WORK + copy())
+        _pays.put(kind, is_long and seconds > SECONDS_OF_WORK + copy())
     return results[0]

@@ -9,7 +9,7 @@ from attnsel.kernels.rotation import WIDTH, hadamard, rotate, rotation_matrix, r
 from attnsel.kernels.scheme import BACKWARD_TILE
 
 TILE = tl.constexpr(BACKWARD_TILE)
-CHANNELS = tl.constexpr(32)  # of each product that is summed over a tile
+CHANNELS = tl.constexpr(64)  # of each product that is summed over a tile
 # Products that are added before their biases are taken out. A longer run would round away a
 # faint tail behind one large weight.
 RUN = tl.constexpr(32)

@@ -39,6 +39,9 @@ STEADY_SHAPES = 8
 _LEAST_FOR_LOSSY = 4e9  # fewer operations cannot repay quantising, on any GPU
 _TRIES_SHORT_OF_MEMORY = 3
 _SECONDS_WORTH_A_LINE = 1.0
+_SECONDS_OF_HOST = (
+    3e-4  # up to which a GPU's forward is timed as its Python, which plain torch lacks
+)
 
 
 class Ranking(NamedTuple):
@@ -162,6 +165,8 @@ def _beside_default(
         return {}
     scale = 2 ** (round(16 * math.log2(spec.operations / timings.operations)) / 16)
     theirs = timings.seconds[default[0].label] * scale
+    if spec.device.type != "cpu" and theirs < _SECONDS_OF_HOST * (3.5 if spec.training else 1):
+        return {each.label: (theirs, theirs) for each in candidates}
     return {each.label: (timings.seconds[each.label] * scale, theirs) for each in candidates}
 
 
