@@ -57,6 +57,11 @@ def _float_flaws(mask: torch.Tensor, kept: torch.Tensor, reach: torch.Tensor) ->
     return torch.stack([~levels, ~((mask == 0) | (mask == 1)).all(), gap < reach])
 
 
+def _numbers(tensor: torch.Tensor) -> list[int]:
+    """Under torch.func, a tensor has no memory for `tolist` to read."""
+    return list(map(int, tensor)) if state.is_transforming() else tensor.tolist()
+
+
 def read_in_torch(mask: torch.Tensor, reach: torch.Tensor | None, most: int) -> Reading:
     """A few rows at a time. A float mask must hide by more than `reach`."""
     _, _, rows, columns = mask.shape
@@ -74,8 +79,8 @@ def read_in_torch(mask: torch.Tensor, reach: torch.Tensor | None, most: int) -> 
         most -= int(breaks.count_nonzero()) if (kept[:, 1:] == kept[:, :1]).all() else most + 1
         if most >= 0:
             sample, row, column = breaks.nonzero().cpu().unbind(1)
-            found += ((sample * rows + start + row) * (columns + 2) + column).tolist()
-    flags = torch.stack(flaws).any(0).tolist() if flaws else []
+            found += _numbers((sample * rows + start + row) * (columns + 2) + column)
+    flags = map(bool, _numbers(torch.stack(flaws).any(0)) if flaws else ())
     return Reading(tuple(sorted(found)) if most >= 0 else None, *flags).settled(reach)
 
 
