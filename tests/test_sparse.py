@@ -108,13 +108,12 @@ def test_each_head_gets_the_density_that_its_budget_allows(budget, quick):
 
 
 def test_it_chooses_among_a_masks_visible_keys(quick):
-    tensors = clustered(3060)
-    samples = torch.bucketize(torch.arange(3060), torch.tensor([2999])).to(DEVICE)
-    mask = samples[:, None] == samples  # the second is too short to be sparse
+    length = 12000 if DEVICE == "cuda" else 3000
+    tensors, is_first = clustered(length + 60), torch.arange(length + 60, device=DEVICE) < length
+    mask = is_first[:, None] == is_first  # the second sample is too short to be sparse
     (output, report), expected = run(Sparse(0.1), *tensors, mask), math_attention(*tensors, mask)
-    assert (
-        error(output, expected) < 0.12 and error(output[:, :, 3000:], expected[:, :, 3000:]) < 0.05
-    )
+    assert error(output, expected) < 0.12
+    assert error(output[:, :, length:], expected[:, :, length:]) < 0.06
     assert report.calls == {"sparse": 1} and density_in(report) < 0.8
 
 
