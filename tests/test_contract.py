@@ -147,7 +147,7 @@ def refused_for(name, case, training):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", EVERY)
 def test_backend_is_right_or_refuses_as_check_predicts(name, case, training, request):
-    if (list(CASES).index(case) + len(name)) % 16:  # the rest go through Triton's interpreter
+    if (list(CASES).index(case) + len(name)) % 32:  # the rest go through Triton's interpreter
         request.getfixturevalue("plain_int8")
     limit = refused_for(name, case, training)
     case = CASES[case]

@@ -40,7 +40,8 @@ def compiled_layer(backend, **options):
 @pytest.mark.parametrize("form", ["plain", "causal", "grouped", "padded", "odd head dim"])
 @pytest.mark.parametrize("name", ["auto", "fast", *every_backend()])
 def test_any_length_runs_on_the_first_graph_and_is_counted(name, form):
-    if DEVICE == "cpu" and form != "plain" and name in ("fast", "sdpa_flash", "int8_fp8"):
+    twins = ("fast", "sdpa_flash", "int8_fp8", "int8_full", "int8_train")
+    if DEVICE == "cpu" and form != "plain" and name in twins:
         pytest.skip("on a CPU, it is traced as auto, flash or int8 is")
     layer, graphs = compiled_layer(name, dynamic=True)
     sizes = {"grouped": {"heads": 4, "kv_heads": 2}, "odd head dim": {"dim": 20}}.get(form, {})

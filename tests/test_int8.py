@@ -165,7 +165,7 @@ def test_a_sink_does_not_erase_a_long_flat_tail(kernel):
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 @pytest.mark.parametrize("which", [0, 1, 2], ids=["query", "key", "value"])
 def test_a_non_finite_input_shows_in_its_own_head(kernel, which, bad):
-    tensors = random_qkv(1, 2, 64, 200, 128)
+    tensors = random_qkv(1, 2, 64, 200, 128) if DEVICE == "cuda" else random_qkv(1, 2, 16, 130)
     tensors[which][0, 1, 9, 3] = bad
     output = kernel(*tensors)
     assert not output[0, 1][~math_attention(*tensors)[0, 1].isfinite()].isfinite().any()

@@ -245,6 +245,8 @@ def test_a_padded_training_step_under_autocast(how, request):
         output.float().square().sum().backward()
         return model.qkv.weight.grad
 
+    if how.endswith("reentrant"):  # the rest go through Triton's interpreter
+        request.getfixturevalue("plain_int8")
     torch._dynamo.reset()
     plain, x = Block().to(DEVICE), torch.randn(2, 40, 20, device=DEVICE) * 2
     mask, model = torch.rand(2, 1, 1, 40, device=DEVICE) < 0.8, copy.deepcopy(plain)

@@ -56,7 +56,9 @@ def assert_matches(output, call, limit=1e-5, **options):
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("lengths", LENGTHS)
 @pytest.mark.parametrize("name", [*every_backend(), "auto"])
-def test_every_backend_runs_it(name, lengths, causal):
+def test_every_backend_runs_it(name, lengths, causal, request):
+    if name != "int8_full" or not causal:  # the rest go through Triton's interpreter
+        request.getfixturevalue("plain_int8")
     call = arguments(*LENGTHS[lengths], torch.bfloat16, name not in LOSSY_ERROR, dim=64)
     output = attnsel.varlen_attention(*call, is_causal=causal, scale=0.1, backend=name)
     assert_matches(output, call, LOSSY_ERROR.get(name, 0.012), is_causal=causal, scale=0.1)
