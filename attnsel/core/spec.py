@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 # holds where each of a row's runs of keys starts and stops.
 RUNS_IN_A_ROW = 3
 HALF = ("float16", "bfloat16")
+TRAINING_COST = 3.5  # of a forward and a backward, in forwards
 
 # Why attnsel cannot treat a call's tensors as plain values. Reports and errors show these words.
 TRANSFORM = "a torch.func transform"
@@ -234,6 +235,15 @@ class CallSpec(NamedTuple):
     def operations(self) -> int:
         """Floating-point operations in the forward, with nothing masked."""
         return 4 * self.scores * self.head_dim
+
+    @property
+    def cost(self) -> float:
+        """In forwards."""
+        return TRAINING_COST if self.training else 1
+
+    @property
+    def is_timed_on_gpu_alone(self) -> bool:
+        return self.is_example and self.device.type == "cuda"
 
     @property
     def mask_kind(self) -> MaskKind:

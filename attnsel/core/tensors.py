@@ -38,8 +38,9 @@ def tokens_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
-def samples_of(tokens: torch.Tensor, count: int) -> torch.Tensor:
-    """The reverse, for so many samples."""
+def as_samples(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """[B, H, S, ...] with its tokens dealt out, in order, to so many samples."""
+    tokens = tokens_of(tensor)
     return tokens.view(count, len(tokens) // count, *tokens.shape[1:]).transpose(1, 2)
 
 

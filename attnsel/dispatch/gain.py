@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from attnsel.core.errors import listed
+from attnsel.core.spec import TRAINING_COST
 from attnsel.dispatch.keeping.worth import SECONDS_OF_WORK
 from attnsel.dispatch.record import Record
 
 _LEAST_GAIN = 1.03  # within the noise of a timing
-# A training call is timed as a forward and a backward, which take 1 and 2.5 parts. A checkpoint
-# runs a second forward, and counts it as a call.
-_FORWARD, _CHECKPOINTED = 1 / 3.5, 4.5 / 3.5 / 2
+# A training call is timed as a forward and a backward. A checkpoint runs a second forward, and
+# counts it as a call.
+_FORWARD, _CHECKPOINTED = 1 / TRAINING_COST, (TRAINING_COST + 1) / TRAINING_COST / 2
 
 
 class Gain(NamedTuple):

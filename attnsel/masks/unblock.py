@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from attnsel.core.call import Bind, Call, Measured, Result, Run, joined
 from attnsel.core.spec import RUNS_IN_A_ROW, BlockSpec, CallSpec, MaskSpec, dense_strides
-from attnsel.core.tensors import samples_of, tokens_of
+from attnsel.core.tensors import as_samples
 from attnsel.masks.blocks import Batch
 from attnsel.masks.padding import upload
 from attnsel.masks.runs import Runs, runs_of
@@ -71,7 +71,7 @@ def _run_batch(run: Run, batch: Batch, call: Call, takes_masks: bool) -> Result:
     part.kept = call.kept and call.kept.map(lambda x: picked(batch.rows, x))
     if block.count == 1:
         return run(part)
-    return run(part).map(lambda x: samples_of(tokens_of(x), size))
+    return run(part).map(lambda x: as_samples(x, size))
 
 
 def _measured(results: Sequence[Result]) -> Measured | None:
@@ -168,13 +168,13 @@ def in_one_varlen_call(causal: bool, bind: Bind, spec: CallSpec) -> Run:
         packed = runs.lowered(("packed", batch), lambda: _packed(runs, batch, queries))
 
         def picked(tokens: Tokens, tensor: torch.Tensor) -> torch.Tensor:
-            return tokens.of(samples_of(tokens_of(tensor), 1))
+            return tokens.of(as_samples(tensor, 1))
 
         def in_order(found: torch.Tensor) -> torch.Tensor:
             if blind := batch * queries - packed.rows.count:
                 zeros = found.new_zeros(1, blind, found.shape[1], *found.shape[3:])
                 found = torch.cat([found.transpose(1, 2), zeros], 1).transpose(1, 2)
-            return samples_of(tokens_of(packed.order.of(found)), batch)
+            return as_samples(packed.order.of(found), batch)
 
         kept = call.kept and call.kept.map(lambda x: picked(packed.rows, x))
         key, value = (picked(packed.keys, x) for x in call.tensors[1:])

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-
-import torch
 
 from attnsel.compat import state
 from attnsel.core.call import Call, Options, Result
 from attnsel.core.errors import UsageError
 from attnsel.core.spec import FAKE, JIT_TRACER, TRACER
-from attnsel.core.tensors import samples_of, tokens_of
+from attnsel.core.tensors import as_samples
 from attnsel.masks import groups
 from attnsel.masks.classify import Found, narrowest, remembered
 from attnsel.masks.groups import FAR, Group
@@ -51,12 +50,10 @@ def within(run: RunFound, call: Call, options: Options, lengths: Lengths) -> Res
 
 
 def _as_one_batch(run: RunFound, call: Call, options: Options, count: int) -> Result:
-    def apart(tensor: torch.Tensor) -> torch.Tensor:
-        return samples_of(tokens_of(tensor), count)
-
+    apart = functools.partial(as_samples, count=count)
     batch = call.with_tensors(*map(apart, call.tensors), kept=call.kept and call.kept.map(apart))
     result = within(run, batch, options, [(batch.query.shape[2], batch.key.shape[2])])
-    return result.map(lambda x: samples_of(tokens_of(x), 1))
+    return result.map(lambda x: as_samples(x, 1))
 
 
 def within_segments(run: RunFound, call: Call, options: Options) -> Result:

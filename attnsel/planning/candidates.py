@@ -54,7 +54,7 @@ class Candidate:
 def is_large(spec: CallSpec, kernel: Kernel) -> bool:
     """cuDNN runs a mask well and must prepare each new length, so it needs a call of video size."""
     where = "cudnn" if kernel.plans_lengths else "cpu" if spec.device.type == "cpu" else "gpu"
-    return spec.operations * (3.5 if spec.training else 1) >= LARGE_CALL[where]
+    return spec.operations * spec.cost >= LARGE_CALL[where]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

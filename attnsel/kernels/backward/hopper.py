@@ -10,7 +10,9 @@ from attnsel.kernels.backward.tile import (
     CHANNELS,
     TILE,
     locate,
+    own_affine,
     own_lse,
+    own_rows,
     quantised_rows,
     row_offsets,
     store_unrotated,
@@ -22,13 +24,6 @@ from attnsel.kernels.numerics import STRIDE_UNIT
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import BACKWARD_TILE, LOG2_E
 from attnsel.kernels.visible_tiles import for_keys
-
-
-@triton.jit
-def _gains(
-    KAffine: tl.tensor, batch_head: tl.tensor, group: tl.tensor, D: tl.constexpr
-) -> tl.tensor:
-    return KAffine + (batch_head // group).to(tl.int64) * 2 * D
 
 
 @triton.jit(
@@ -58,20 +53,16 @@ def _prepare_queries(
     D: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, rows = locate(heads, length)
-    channels = tl.arange(0, D)[None, :]
-    is_there = (rows < length)[:, None] & (channels < HEAD_DIM)
-    Q += ((batch * q_batch + head * q_head + rows * q_row) * STRIDE_UNIT)[:, None]
-    Out += ((batch * o_batch + head * o_head + rows * o_row) * STRIDE_UNIT)[:, None]
-    Gradient += ((batch * g_batch + head * g_head + rows * g_row) * STRIDE_UNIT)[:, None]
-    query = tl.load(Q + channels, is_there, other=0.0)
-    gradient = tl.load(Gradient + channels, is_there, other=0.0)
-    output = tl.load(Out + channels, is_there, other=0.0)
+    query = own_rows(Q, (q_batch, q_head, q_row), heads, length, HEAD_DIM, D)
+    gradient = own_rows(Gradient, (g_batch, g_head, g_row), heads, length, HEAD_DIM, D)
+    output = own_rows(Out, (o_batch, o_head, o_row), heads, length, HEAD_DIM, D)
     Lse += (batch * heads + head).to(tl.int64) * length
     lse = own_lse(Lse, rows, length)
 
     place = tl.program_id(0).to(tl.int64)
     offsets = place * (TILE * D) + row_offsets(D)
-    narrow, steps = quantised_rows(balanced(query, _gains(KAffine, batch * heads + head, group, D)))
+    Gains = own_affine(KAffine, batch * heads + head, group, D)
+    narrow, steps = quantised_rows(balanced(query, Gains))
     tl.store(QInt8 + offsets, narrow)
     tl.store(QBlocks + offsets, query)
     tl.store(GBlocks + offsets, gradient)
@@ -104,7 +95,7 @@ def _finish_dq(
         by_thread = tl.load(DQSums + part * TILE * CHANNELS).reshape(CHANNELS // 8, 4, 8, 4, 2, 2)
         sums += (by_thread.permute(1, 4, 2, 0, 3, 5).reshape(TILE, CHANNELS),)  # type: ignore[assignment]
     DQ += (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
-    Gains = _gains(KAffine, batch * heads + head, group, D)
+    Gains = own_affine(KAffine, batch * heads + head, group, D)
     store_unrotated(DQ, rows < length, sums, scale, Gains, 1, HEAD_DIM)
 
 

@@ -22,7 +22,9 @@ from attnsel.kernels.backward.tile import (
     CHANNELS,
     TILE,
     locate,
+    own_affine,
     own_lse,
+    own_rows,
     quantised_rows,
     row_offsets,
     store_unrotated,
@@ -77,16 +79,10 @@ def _prepare_queries(
     D: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, rows = locate(heads, length)
-    kv_batch_head, channels = (
-        ((batch * heads + head) // group).to(tl.int64),
-        tl.arange(0, D)[None, :],
-    )
-    is_there = (rows < length)[:, None] & (channels < HEAD_DIM)
-    Q += ((batch * q_batch + head * q_head + rows * q_row) * STRIDE_UNIT)[:, None]
-    Out += ((batch * o_batch + head * o_head + rows * o_row) * STRIDE_UNIT)[:, None]
-    Gradient += ((batch * g_batch + head * g_head + rows * g_row) * STRIDE_UNIT)[:, None]
-    query = balanced(tl.load(Q + channels, is_there, other=0.0), KAffine + kv_batch_head * 2 * D)
-    gradient = tl.load(Gradient + channels, is_there, other=0.0)
+    batch_head = batch * heads + head
+    query = own_rows(Q, (q_batch, q_head, q_row), heads, length, HEAD_DIM, D)
+    query = balanced(query, own_affine(KAffine, batch_head, group, D))
+    gradient = own_rows(Gradient, (g_batch, g_head, g_row), heads, length, HEAD_DIM, D)
     place = tl.program_id(0).to(tl.int64)
     start, offsets = place * (TILE * D), row_offsets(D)
 
@@ -98,16 +94,17 @@ def _prepare_queries(
     tl.store(DQSums + start + offsets, 0)
 
     # dS = P (dP - delta) is a small difference, so delta comes from the same integers as dP.
-    VAffine += kv_batch_head * 2 * D + channels
+    VAffine = own_affine(VAffine, batch_head, group, D) + tl.arange(0, D)[None, :]
     value_scale, value_shift = tl.load(VAffine), tl.load(VAffine + D)
     scaled = gradient.to(tl.float32) * value_scale
     dp_step = row_steps(scaled, None)
     levels = to_int8(scaled * (1.0 / dp_step)[:, None])
     tl.store(GRows + start + offsets, levels)
-    centred = tl.load(Out + channels, is_there, other=0.0).to(tl.float32) - value_shift
+    output = own_rows(Out, (o_batch, o_head, o_row), heads, length, HEAD_DIM, D)
+    centred = output.to(tl.float32) - value_shift
     delta = tl.sum(levels.to(tl.float32) * centred / value_scale, 1)
 
-    Lse += (batch * heads + head).to(tl.int64) * length
+    Lse += batch_head.to(tl.int64) * length
     lse, index = own_lse(Lse, rows, length), tl.arange(0, TILE)
     Vectors += place * (VECTORS * TILE) + index // TURN * (VECTORS * TURN) + index % TURN
     tl.store(Vectors + STEP * TURN, query_step)
@@ -117,7 +114,7 @@ def _prepare_queries(
     tl.store(Vectors + DK_GAIN * TURN, query_step * dp_step / UNIT)  # from that to dK's weights
     # INT8 has no NaN, so it reaches the gradients from here.
     non_finite = 0.0 * (delta + query_step + dp_step)
-    tl.store(NonFinite + kv_batch_head + 0 * rows, non_finite, non_finite != 0)
+    tl.store(NonFinite + batch_head // group + 0 * rows, non_finite, non_finite != 0)
     tl.store(DQSteps + place * TILE + index, dp_step / (UNIT * UNIT) + non_finite)
 
 
@@ -153,7 +150,7 @@ def _finish_dq(
     if DQSums.dtype.element_ty == tl.int64:
         factor /= FIXED_POINT
     DQ += (batch * d_batch + head * d_head + rows * d_row) * STRIDE_UNIT
-    Gains = KAffine + kv_batch_head.to(tl.int64) * 2 * D
+    Gains = own_affine(KAffine, batch * heads + head, group, D)
     store_unrotated(DQ, rows < length, sums, factor, Gains, 1, HEAD_DIM)
 
 

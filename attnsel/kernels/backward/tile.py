@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels.forward.portable_weights import operand_order
-from attnsel.kernels.numerics import FLOAT_BIAS, INTERPRETED, biased_dot, to_half, to_int8
+from attnsel.kernels.numerics import (
+    FLOAT_BIAS,
+    INTERPRETED,
+    STRIDE_UNIT,
+    biased_dot,
+    to_half,
+    to_int8,
+)
 from attnsel.kernels.rotation import WIDTH, hadamard, rotate, rotation_matrix, row_steps
 from attnsel.kernels.scheme import BACKWARD_TILE
 
@@ -21,6 +28,26 @@ def locate(heads: tl.tensor, length: tl.tensor) -> tl.tuple:
     blocks = tl.cdiv(length, TILE)
     batch_head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     return batch_head // heads, batch_head % heads, block * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
+def own_rows(
+    X: tl.tensor, strides: tl.tuple, heads: tl.tensor, length: tl.tensor,
+    HEAD_DIM: tl.constexpr, D: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """That program's [TILE, D] of a tensor in the query's shape, with zeros outside it."""
+    batch, head, rows = locate(heads, length)
+    channels = tl.arange(0, D)[None, :]
+    X += ((batch * strides[0] + head * strides[1] + rows * strides[2]) * STRIDE_UNIT)[:, None]
+    return tl.load(X + channels, (rows < length)[:, None] & (channels < HEAD_DIM), other=0.0)
+
+
+@triton.jit
+def own_affine(
+    Affine: tl.tensor, batch_head: tl.tensor, group: tl.tensor, D: tl.constexpr
+) -> tl.tensor:
+    """K's or V's, for the head that this query head attends to."""
+    return Affine + (batch_head // group).to(tl.int64) * 2 * D
 
 
 @triton.jit

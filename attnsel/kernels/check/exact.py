@@ -11,6 +11,7 @@ from attnsel.kernels.masking import sees
 from attnsel.kernels.numerics import INTERPRETED, bound
 
 LOG2_E = tl.constexpr(scheme.LOG2_E)
+COMPARED = tl.constexpr(128 if INTERPRETED else 8)  # sampled rows that one program compares
 
 
 class Tiling(NamedTuple):

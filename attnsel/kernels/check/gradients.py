@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels.check import scheme
-from attnsel.kernels.check.exact import Tiling, merging, slope_of
+from attnsel.kernels.check.exact import COMPARED, Tiling, merging, slope_of
 from attnsel.kernels.check.exact_gradients import (
     MASSES,
     RESIDUAL,
@@ -45,14 +45,12 @@ from attnsel.kernels.forward.variants import GpuInfo
 from attnsel.kernels.numerics import INTERPRETED, bound
 from attnsel.kernels.program import Recorder
 
-_COMPARED = tl.constexpr(128 if INTERPRETED else 8)  # rows of one program
-
 
 @triton.jit
 def _own_draws(Rows: tl.tensor, spans: tl.tensor, M: tl.constexpr) -> tl.tuple:
     """A program's places in its head's sample, their rows, and the first of their parts."""
-    samples, head = tl.num_programs(1) * _COMPARED, tl.program_id(0).to(tl.int64)
-    draws = tl.program_id(1) * _COMPARED + tl.arange(0, _COMPARED)
+    samples, head = tl.num_programs(1) * COMPARED, tl.program_id(0).to(tl.int64)
+    draws = tl.program_id(1) * COMPARED + tl.arange(0, COMPARED)
     return draws, tl.load(Rows + head * samples + draws), (head * samples + draws) // M * spans
 
 
@@ -73,8 +71,8 @@ def _compare_queries(
     draws, rows, first = _own_draws(Rows, spans, M)
     Parts += ((first * 2 * M + draws % M) * D)[:, None] + tl.arange(0, D)[None, :]
     Masses += first * (MASSES * M) + draws % M
-    dq, mean_key = tl.zeros([_COMPARED, D], tl.float32), tl.zeros([_COMPARED, D], tl.float32)
-    total, residual = tl.zeros([_COMPARED], tl.float32), tl.zeros([_COMPARED], tl.float32)
+    dq, mean_key = tl.zeros([COMPARED, D], tl.float32), tl.zeros([COMPARED, D], tl.float32)
+    total, residual = tl.zeros([COMPARED], tl.float32), tl.zeros([COMPARED], tl.float32)
     top = total - float("inf")
     for span in tl.range(bound(spans), num_stages=4):
         Part, Mass = Parts + span * (2 * M * D), Masses + span * (MASSES * M)
@@ -87,7 +85,7 @@ def _compare_queries(
     right = (dq - (residual / total)[:, None] * mean_key) * (scale / total)[:, None]
     Head = head_of(DQ, tl.program_id(0) // heads, tl.program_id(0) % heads)
     errors = squared_norms(load_rows(Head, rows, rows >= 0, HEAD_DIM, D) - right)
-    tl.store(Errors + tl.program_id(0) * tl.num_programs(1) * _COMPARED + draws, errors)
+    tl.store(Errors + tl.program_id(0) * tl.num_programs(1) * COMPARED + draws, errors)
 
 
 @triton.jit(do_not_specialize=["spans"])
@@ -101,7 +99,7 @@ def _compare_keys(
     sizes: tl.tuple,
     HEAD_DIM: tl.constexpr, D: tl.constexpr, M: tl.constexpr,
 ) -> None:  # fmt: skip
-    heads, samples = unpacked(sizes)[1], tl.num_programs(1) * _COMPARED
+    heads, samples = unpacked(sizes)[1], tl.num_programs(1) * COMPARED
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     draws, rows, first = _own_draws(Rows, spans, M)
     Parts += ((first * 2 * M + draws % M) * D)[:, None] + tl.arange(0, D)[None, :]
@@ -185,7 +183,7 @@ def mend(
     of_queries = program.empty(torch.float32, batch * heads, counts[0])
     exactly(query_gradients, grid, parts, masses, queries.rows, None, counts[0], *of_dq)
     compare(
-        _compare_queries, (batch * heads, counts[0] // _COMPARED.value),
+        _compare_queries, (batch * heads, counts[0] // COMPARED.value),
         of_queries, parts, masses, queries.rows, grid[1], view(dq), arguments["Mask"],
         scale=rules.scale,
     )  # fmt: skip
@@ -194,7 +192,7 @@ def mend(
     of_keys = program.empty(torch.float32, batch * kv_heads, 2, counts[1])
     exactly(key_gradients, grid, parts, keys.rows, None, counts[1], *of_dkv)
     compare(
-        _compare_keys, (batch * kv_heads, counts[1] // _COMPARED.value),
+        _compare_keys, (batch * kv_heads, counts[1] // COMPARED.value),
         of_keys, parts, keys.rows, grid[1], view(dk), view(dv),
     )  # fmt: skip
 

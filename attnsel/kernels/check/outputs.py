@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from attnsel.kernels.check import exact, scheme
-from attnsel.kernels.check.exact import attend, finish, merging, slope_of
+from attnsel.kernels.check.exact import COMPARED, attend, finish, merging, slope_of
 from attnsel.kernels.check.sample import (
     BLOCK,
     KEY_PEAK,
@@ -29,14 +29,13 @@ from attnsel.kernels.check.views import (
     view,
 )
 from attnsel.kernels.forward.variants import GpuInfo
-from attnsel.kernels.numerics import INTERPRETED, bound
+from attnsel.kernels.numerics import bound
 from attnsel.kernels.program import Recorder
 from attnsel.kernels.scheme import noise_per_norms
 
 WORST_ROW, SURE_SPREAD = tl.constexpr(scheme.WORST_ROW), tl.constexpr(scheme.SURE_SPREAD)
 WINDOW, WINDOW_BUDGETS = tl.constexpr(scheme.WINDOW), tl.constexpr(scheme.WINDOW_BUDGETS)
 ROW_BUDGETS = tl.constexpr(scheme.ROW_BUDGETS)
-_COMPARED = tl.constexpr(128 if INTERPRETED else 8)  # rows of one program
 _STEP = tl.constexpr(64)  # blocks at a time
 
 
@@ -85,9 +84,9 @@ def _compare(
     D: tl.constexpr,
 ) -> None:
     heads, _, length, _ = unpacked(sizes)
-    batch_head, samples = tl.program_id(0).to(tl.int64), tl.num_programs(1) * _COMPARED
-    draws, slope = tl.program_id(1) * _COMPARED + tl.arange(0, _COMPARED), slope_of(Mask, scale)
-    acc, total = tl.zeros([_COMPARED, D], tl.float32), tl.zeros([_COMPARED], tl.float32)
+    batch_head, samples = tl.program_id(0).to(tl.int64), tl.num_programs(1) * COMPARED
+    draws, slope = tl.program_id(1) * COMPARED + tl.arange(0, COMPARED), slope_of(Mask, scale)
+    acc, total = tl.zeros([COMPARED, D], tl.float32), tl.zeros([COMPARED], tl.float32)
     top = total - float("inf")
     for span in tl.range(bound(spans), num_stages=4):
         part = batch_head * spans + span
@@ -218,7 +217,7 @@ def mend(
     )
     errors = program.empty(torch.float32, batch_heads, samples)
     program.launch(
-        _compare, (batch_heads, samples // _COMPARED.value),
+        _compare, (batch_heads, samples // COMPARED.value),
         errors, parts, masses, sample.rows, spans, view(out), lse if rules.judges_lse else None,
         arguments["Mask"], arguments["sizes"], rules.scale, **problem.dims,
     )  # fmt: skip

@@ -6,10 +6,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from attnsel.kernels.forward import hopper_bias, hopper_schedule
-from attnsel.kernels.forward.hopper_items import GROUPS, ROWS, Sizes, keys_of, locate, row_pointers
+from attnsel.kernels.forward.hopper_items import (
+    GROUPS,
+    ROWS,
+    N,
+    Sizes,
+    keys_of,
+    locate,
+    row_pointers,
+)
 from attnsel.kernels.forward.hopper_query import QUERY_LAYOUT, quantise_query, shared_rotation
 from attnsel.kernels.forward.hopper_softmax import LOG2_PEAK
-from attnsel.kernels.forward.hopper_tile import LOGITS_LAYOUT, ROW_LAYOUT, N, attend_tile, skip_tile
+from attnsel.kernels.forward.hopper_tile import LOGITS_LAYOUT, ROW_LAYOUT, attend_tile, skip_tile
 from attnsel.kernels.forward.quantise import Operands, wide_strides
 from attnsel.kernels.forward.tile_lists import HEADER, TileLists, list_of, log2_weight, masks_of
 from attnsel.kernels.hopper_ring import barriers, descriptor, next_stage, sync_warps, tma_load

@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from attnsel.kernels.forward.hopper_items import N
 from attnsel.kernels.masking import FAINTEST, log2_bias
 from attnsel.kernels.program import Recorder
 
-N = tl.constexpr(128)
 WIDTH = tl.constexpr(N.value + 2)  # of a tile's line, which ends in a float32
 # A byte of an e4m3 weight, which is an eighth of a log2 unit, counts this much in float16.
 BYTE = tl.constexpr(2.0**-16)

@@ -11,6 +11,7 @@ from attnsel.kernels.numerics import STRIDE_UNIT
 
 ROWS = gl.constexpr(hopper_schedule.GROUP_ROWS)
 GROUPS = gl.constexpr(hopper_schedule.GROUPS)
+N = gl.constexpr(128)  # keys in a tile
 
 
 class Sizes(NamedTuple):

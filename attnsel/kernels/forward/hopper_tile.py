@@ -8,13 +8,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from attnsel.kernels.forward.hopper_items import GROUPS, ROWS
+from attnsel.kernels.forward.hopper_items import GROUPS, ROWS, N
 from attnsel.kernels.forward.hopper_softmax import follow_tile, fp16_weights, integer_weights
 from attnsel.kernels.hopper_ring import next_stage
 from attnsel.kernels.masking import with_bias
 from attnsel.kernels.numerics import FLOAT_BIAS_BITS
 
-N = gl.constexpr(128)
 LOGITS_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 ROW_LAYOUT = gl.constexpr(gl.SliceLayout(1, LOGITS_LAYOUT.value))
 SUM_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32]))

@@ -98,10 +98,9 @@ class Benchmark:
             return verify.reference(sample, self._spec.scale)[:, :1]
 
     def _time(self, candidate: Candidate, repeats: int) -> float:
-        device = self._spec.device
-        on_gpu_alone = self._spec.is_example and device.type == "cuda"
+        on_gpu_alone = self._spec.is_timed_on_gpu_alone
         timer = timing.gpu_seconds_per_call if on_gpu_alone else timing.seconds_per_call
-        return timer(self._call(candidate), repeats, device) * self._scale
+        return timer(self._call(candidate), repeats, self._spec.device) * self._scale
 
     def _check(self, candidate: Candidate) -> None:
         """A lossy candidate is checked in every call instead."""

@@ -39,9 +39,8 @@ STEADY_SHAPES = 8
 _LEAST_FOR_LOSSY = 4e9  # fewer operations cannot repay quantising, on any GPU
 _TRIES_SHORT_OF_MEMORY = 3
 _SECONDS_WORTH_A_LINE = 1.0
-_SECONDS_OF_HOST = (
-    3e-4  # up to which a GPU's forward is timed as its Python, which plain torch lacks
-)
+# Up to this, a GPU's forward is timed as its Python, which plain torch lacks.
+_SECONDS_OF_HOST = 3e-4
 
 
 class Ranking(NamedTuple):
@@ -133,7 +132,7 @@ def _measuring(device: torch.device) -> Iterator[None]:
 
 def _measure(candidates: list[Candidate], call: Call, spec: CallSpec, tries: int) -> _Timings:
     start, machine, kind = time.perf_counter(), key.machine(spec), key.tuning_key(spec)._asdict()
-    kind |= {"compiled": True} if spec.is_example and spec.device.type == "cuda" else {}
+    kind |= {"compiled": True} if spec.is_timed_on_gpu_alone else {}
     stored = cache.load(machine, kind)
     with _measuring(spec.device):
         benchmark = Benchmark(call, spec, machine)
@@ -165,7 +164,7 @@ def _beside_default(
         return {}
     scale = 2 ** (round(16 * math.log2(spec.operations / timings.operations)) / 16)
     theirs = timings.seconds[default[0].label] * scale
-    if spec.device.type != "cpu" and theirs < _SECONDS_OF_HOST * (3.5 if spec.training else 1):
+    if spec.device.type != "cpu" and theirs < _SECONDS_OF_HOST * spec.cost:
         return {each.label: (theirs, theirs) for each in candidates}
     return {each.label: (timings.seconds[each.label] * scale, theirs) for each in candidates}
 
