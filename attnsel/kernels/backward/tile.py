@@ -16,7 +16,7 @@ from attnsel.kernels.rotation import WIDTH, hadamard, rotate, rotation_matrix, r
 from attnsel.kernels.scheme import BACKWARD_TILE
 
 TILE = tl.constexpr(BACKWARD_TILE)
-CHANNELS = tl.constexpr(64)  # of each product that is summed over a tile
+CHANNELS = WIDTH  # of each product that is summed over a tile, so that it is unrotated whole
 # Products that are added before their biases are taken out. A longer run would round away a
 # faint tail behind one large weight.
 RUN = tl.constexpr(32)
@@ -148,16 +148,10 @@ def store_unrotated(
 ) -> None:
     """`factor` times the sums times the rotation's transpose, times the gains to a power of ±1."""
     dtype: tl.constexpr = tl.float32 if INTERPRETED else tl.bfloat16
-    PARTS: tl.constexpr = WIDTH // CHANNELS
-    for group in tl.static_range(len(sums) // PARTS):
-        result, channels = (
-            tl.zeros([Rows.shape[0], WIDTH], tl.float32),
-            tl.arange(0, WIDTH)[None, :],
-        )
-        for part in tl.static_range(PARTS):
-            matrix = hadamard(channels, tl.arange(0, CHANNELS)[:, None] + part * CHANNELS)
-            result = tl.dot(sums[group * PARTS + part].to(dtype), matrix.to(dtype), result)
-        channels += group * WIDTH
+    index = tl.arange(0, WIDTH)
+    matrix = hadamard(index[None, :], index[:, None]).to(dtype)
+    for part in tl.static_range(len(sums)):
+        result, channels = tl.dot(sums[part].to(dtype), matrix), part * WIDTH + index[None, :]
         if Gains is not None:
             gains = tl.load(Gains + channels)
             result = result * gains if POWER == 1 else result / gains
