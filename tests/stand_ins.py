@@ -3,6 +3,7 @@
 They prove that an adapter calls its package correctly, and nothing about the package's kernel.
 """
 
+import itertools
 import types
 
 import torch
@@ -18,6 +19,12 @@ def _bottom_right(q, k, v, scale, causal):
     return output.to(q.dtype).transpose(1, 2)
 
 
+def _logits(q, k, scale, causal):
+    k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
+    logits = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * scale
+    return logits + torch.full_like(logits, -torch.inf).triu(1) if causal else logits
+
+
 def flash2(
     q, k, v, dropout_p=0.0, softmax_scale=None, causal=False,
     *, deterministic=False, return_attn_probs=False,
@@ -25,8 +32,25 @@ def flash2(
     output = _bottom_right(q, k, v, softmax_scale, causal)
     if not return_attn_probs:
         return output
-    logits = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * softmax_scale
-    return output, logits.logsumexp(-1), q.new_empty(0)
+    return output, _logits(q, k, softmax_scale, causal).logsumexp(-1), q.new_empty(0)
+
+
+def flash2_backward(dout, q, k, v, out, lse, dq, dk, dv, *, softmax_scale, causal, **lengths):
+    """As the kernel does, it trusts the output and the log-sum-exp that it is given."""
+    if "cu_seqlens_q" in lengths:
+        ends = (itertools.pairwise(lengths[f"cu_seqlens_{x}"].tolist()) for x in "qk")
+        for rows, keys in zip(*(itertools.starmap(slice, each) for each in ends), strict=True):
+            parts = (dout[rows], q[rows], k[keys], v[keys], out[rows], lse[:, rows])
+            parts = (x[None] for x in (*parts, dq[rows], dk[keys], dv[keys]))
+            flash2_backward(*parts, softmax_scale=softmax_scale, causal=causal)
+        return
+    with torch.enable_grad():
+        q, k, v = leaves = [x.detach().float().requires_grad_() for x in (q, k, v)]
+        weights = (_logits(q, k, softmax_scale, causal) - lse[..., None]).exp()
+        delta = (dout.float() * out.float()).sum(3).mT[..., None]
+        loss = (weights * (_logits(dout, v, 1.0, False) - delta)).sum()
+    for target, found in zip((dq, dk, dv), torch.autograd.grad(loss, leaves), strict=True):
+        target.copy_(found)
 
 
 def flash3(q, k, v, softmax_scale=None, causal=False, *, deterministic=False):
@@ -46,6 +70,8 @@ def varlen(function):
         samples = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
         results = [function(*(x[None] for x in sample), **options) for sample in samples]
         output = torch.cat([(x[0] if isinstance(x, tuple) else x)[0] for x in results])
+        if options.get("return_attn_probs"):
+            return output, torch.cat([x[1][0] for x in results], 1), None
         return (output, None) if isinstance(results[0], tuple) else output
 
     return packed

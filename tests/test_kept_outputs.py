@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib.util
 import weakref
 
 import pytest
@@ -169,6 +170,8 @@ def test_a_checkpoint_inside_a_compiled_graph_reuses_from_its_second_step():
 def test_with_masks_and_dropout(form, backend, reentrant, plain_int8, every_call_large):
     if attnsel.check(backend) or (form, backend) == ("dropout", "int8_train"):
         pytest.skip(f"{backend} does not run this")
+    if (form, backend) == ("dropout", "flash") and importlib.util.find_spec("flash_attn"):
+        pytest.skip("flash-attn does not give out the seed of its dropout")
     mask = torch.arange(21, device=DEVICE) < torch.tensor([9, 20], device=DEVICE).view(2, 1, 1, 1)
     if form == "blocks":
         chunks = torch.arange(21, device=DEVICE) // 7

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import stand_ins
 import torch
-from support import error, math_attention, math_lse, random_qkv, run_python
+from support import error, math_attention, math_lse, random_qkv, results, run_python
+from torch.utils.checkpoint import checkpoint
 
 import attnsel
 from attnsel import Gpu, Package, Platform
@@ -43,6 +44,7 @@ SOURCES = {
     "sage1": ("sageattention-*.whl", "sageattention/core.py"),
 }
 VARLEN = "flash_attn_varlen_func"
+BACKWARDS = ("_flash_attn_backward", "_flash_attn_varlen_backward")
 PADDING = (torch.arange(77) % torch.tensor([[3], [5]]) > 0)[:, None, None]
 CALLS = {
     "ragged": ({}, {}),
@@ -75,6 +77,9 @@ def adapter_for(package, monkeypatch, calls):
         functions = {"sageattn_qk_int8_pv_fp16_cuda": function}
         monkeypatch.setitem(sys.modules, "sageattention._qattn_sm80", stand_ins.module())
     module = stand_ins.module(**members, **{n: spy(n, each) for n, each in functions.items()})
+    if package == "flash2":
+        backwards = {f"_wrapped{n}": spy(n, stand_ins.flash2_backward) for n in BACKWARDS}
+        module.flash_attn_interface = stand_ins.module(**backwards)
     monkeypatch.setitem(sys.modules, requirement.module, module)
     installed = [Package(requirement.distribution, "1.0.6" if package == "sage1" else "2.2.0")]
     platform = Platform(accelerator="cuda", gpus=[Gpu("A10", (8, 6))], packages=installed)
@@ -106,6 +111,27 @@ def test_flash_attn_gives_its_log_sum_exp(monkeypatch):
     query, key, value = random_qkv(device="cpu")
     lse = adapter_for("flash2", monkeypatch, [])(query, key, value, PADDING, return_lse=True)[1]
     assert error(lse, math_lse(query, key, PADDING)) < 1e-5
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("version", ["2.8", "2.6"])
+def test_flash_attn_runs_no_second_forward_if_it_has_a_backward_to_call(version, call, monkeypatch):
+    def checkpointed(*arguments, **options):
+        return checkpoint(attend, *arguments, use_reentrant=False, **options)
+
+    monkeypatch.setenv("ATTNSEL_KEEP_OUTPUTS", "device")
+    (sizes, options), calls = CALLS[call], []
+    attend, tensors = adapter_for("flash2", monkeypatch, calls), random_qkv(**sizes, device="cpu")
+    if version == "2.6":
+        del sys.modules["flash_attn"].flash_attn_interface
+    gradient = torch.randn_like(attend(*tensors, **options))
+    once, calls[:] = len(calls), []
+    options = dict(options)
+    arguments = (tensors, options.pop("attn_mask", None), options, gradient)
+    actual, expected = (results(f, *arguments) for f in (checkpointed, math_attention))
+    assert max(map(error, actual, expected)) < 0.012
+    forwards = [name for name, *_ in calls if name not in BACKWARDS]
+    assert len(forwards) == once * (2 if version == "2.6" else 1)
 
 
 def test_a_sage_whose_kernel_launches_nothing_is_refused(monkeypatch):
@@ -146,6 +172,19 @@ def test_the_call_fits_the_real_signature(package, mask, monkeypatch):
     named = [each.arg for each in real.args + real.kwonlyargs]
     assert [each[0] for each in named[: len(args)]] == ["q", "k", "v"]
     assert set(kwargs) <= set(named[3:])  # by name, since **kwargs would swallow a wrong one
+
+
+@pytest.mark.skipif("ATTNSEL_TEST_ARCHIVES" not in os.environ, reason="see docs/architecture.md")
+@pytest.mark.parametrize("mask", [None, PADDING], ids=["unmasked", "padded"])
+def test_the_backward_fits_flash_attns_real_signature(mask, monkeypatch):
+    calls, tensors = [], random_qkv(device="cpu")
+    results(adapter_for("flash2", monkeypatch, calls), tensors, mask, {}, tensors[0])
+    (name, args, kwargs), source = calls[-1], real_source(*SOURCES["flash2"])
+    assert name == BACKWARDS[mask is not None] and f"_wrapped{name} = ".encode() in source
+    (real,) = (each.args for each in ast.parse(source).body if getattr(each, "name", None) == name)
+    required = [each.arg for each in real.args[: -len(real.defaults)]]
+    assert " ".join(required[: len(args)]) == "dout q k v out softmax_lse dq dk dv"
+    assert set(kwargs) == set(required[len(args) :])
 
 
 def test_no_optional_package_is_imported_until_its_backend_is_asked_for(tmp_path):

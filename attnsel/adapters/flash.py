@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from attnsel.adapters import sdpa_flash
+from attnsel.adapters import flash_package, sdpa_flash
 from attnsel.adapters.real_modules import import_real
 from attnsel.core.backend import Backend, Kernel, Requirement
-from attnsel.core.call import Call, Result, forward_only
 from attnsel.core.limits import Reason
 from attnsel.core.platform import Platform, package
 from attnsel.core.spec import CallSpec
-from attnsel.core.tensors import tokens_of
-from attnsel.masks.segments import Segments
 
 _PACKAGE = Requirement("flash-attn", "flash_attn", "flash_attn_func")
 
@@ -32,37 +29,8 @@ def _load(platform: Platform, spec: CallSpec) -> Kernel:
     if found.error is not None:
         source = f"torch, since flash-attn {found.version} does not load: {found.error}"
         return replace(sdpa_flash.load(platform, spec), source=source)
-    module = import_real(_PACKAGE.module)
-
-    def options(spec: CallSpec) -> dict[str, object]:
-        scale, deterministic = spec.softmax_scale, spec.deterministic
-        return {"dropout_p": spec.dropout, "softmax_scale": scale, "deterministic": deterministic}
-
-    def run(spec: CallSpec, call: Call) -> Result:
-        found = module.flash_attn_func(
-            *call.sequence_major(),
-            **options(spec),
-            causal=spec.causal,
-            return_attn_probs=spec.return_lse,
-        )
-        if spec.return_lse:
-            return Result(found[0].transpose(1, 2), found[1].detach())
-        return Result(found.transpose(1, 2))
-
-    def run_varlen(spec: CallSpec, call: Call) -> Result:
-        assert isinstance(call.structure, Segments)
-        tokens, lengths = map(tokens_of, call.tensors), call.structure.lengths()
-        out = module.flash_attn_varlen_func(*tokens, **lengths, **options(spec), causal=spec.causal)
-        return Result(out[None].transpose(1, 2))
-
-    return Kernel(
-        forward_only(run),
-        f"flash-attn {found.version}",
-        sdpa_flash.HEAD_DIMS,
-        tags=("flash", "flash-attn"),
-        bind_varlen=forward_only(run_varlen),
-        uneven_causal=False,
-    )
+    on_nvidia = platform.accelerator == "cuda"
+    return flash_package.kernel(import_real(_PACKAGE.module), found.version, on_nvidia)
 
 
 BACKEND = Backend(
