@@ -93,6 +93,19 @@ def memory_efficient_attention(query, key, value, attn_bias=None, p=0.0, scale=N
     return output.to(query.dtype).transpose(1, 2)
 
 
+def memory_efficient_attention_forward_requires_grad(query, key, value, attn_bias, p, scale):
+    assert p == 0 and not torch.is_grad_enabled()
+    return memory_efficient_attention(query, key, value, attn_bias, p, scale), torch.ones(1)
+
+
+def memory_efficient_attention_backward(grad, output, lse, *tensors, **options):
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in tensors]
+        again = memory_efficient_attention(*leaves, **options)
+    assert torch.equal(output, again) and lse == 1
+    return torch.autograd.grad(again, leaves, grad)
+
+
 def sage2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
     assert tensor_layout == "HND" and q.shape[-1] in (64, 128)
     assert not is_causal or q.shape[2] == k.shape[2]

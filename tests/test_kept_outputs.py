@@ -2,8 +2,8 @@
 
 import functools
 import gc
-import importlib.util
 import weakref
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -165,20 +165,22 @@ def test_a_checkpoint_inside_a_compiled_graph_reuses_from_its_second_step():
 
 
 @both_kinds
-@pytest.mark.parametrize("backend", [BACKEND, "sdpa", "int8_train", *["cudnn", "flash"] * ON_GPU])
+@pytest.mark.parametrize(
+    "backend", [BACKEND, "sdpa", "int8_train", *["cudnn", "flash", "xformers"] * ON_GPU]
+)
 @pytest.mark.parametrize("form", ["padding", "blocks", *["dropout"] * ON_GPU])
 def test_with_masks_and_dropout(form, backend, reentrant, plain_int8, every_call_large):
     if attnsel.check(backend) or (form, backend) == ("dropout", "int8_train"):
         pytest.skip(f"{backend} does not run this")
-    if (form, backend) == ("dropout", "flash") and importlib.util.find_spec("flash_attn"):
-        pytest.skip("flash-attn does not give out the seed of its dropout")
+    is_package = backend == "xformers" or (backend == "flash" and find_spec("flash_attn"))
     mask = torch.arange(21, device=DEVICE) < torch.tensor([9, 20], device=DEVICE).view(2, 1, 1, 1)
     if form == "blocks":
         chunks = torch.arange(21, device=DEVICE) // 7
         mask = chunks <= chunks[:, None]
     settings = {"dropout": 0.25} if form == "dropout" else {"mask": mask}
     train = functools.partial(accumulated, reentrant=reentrant)
-    assert reused(train, "host", backend=backend, **settings) == 4
+    count = 0 if is_package and form == "dropout" else 4  # they do not give out their seed
+    assert reused(train, "host", backend=backend, **settings) == count
 
 
 @pytest.mark.parametrize("saves_attention", [False, True])

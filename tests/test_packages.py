@@ -45,6 +45,7 @@ SOURCES = {
 }
 VARLEN = "flash_attn_varlen_func"
 BACKWARDS = ("_flash_attn_backward", "_flash_attn_varlen_backward")
+XFORMERS_PASSES = [f"memory_efficient_attention_{x}" for x in ("forward_requires_grad", "backward")]
 PADDING = (torch.arange(77) % torch.tensor([[3], [5]]) > 0)[:, None, None]
 CALLS = {
     "ragged": ({}, {}),
@@ -77,6 +78,8 @@ def adapter_for(package, monkeypatch, calls):
         functions = {"sageattn_qk_int8_pv_fp16_cuda": function}
         monkeypatch.setitem(sys.modules, "sageattention._qattn_sm80", stand_ins.module())
     module = stand_ins.module(**members, **{n: spy(n, each) for n, each in functions.items()})
+    if package == "xformers":
+        vars(module).update({n: spy(n, getattr(stand_ins, n)) for n in XFORMERS_PASSES})
     if package == "flash2":
         backwards = {f"_wrapped{n}": spy(n, stand_ins.flash2_backward) for n in BACKWARDS}
         module.flash_attn_interface = stand_ins.module(**backwards)
@@ -114,15 +117,15 @@ def test_flash_attn_gives_its_log_sum_exp(monkeypatch):
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("version", ["2.8", "2.6"])
-def test_flash_attn_runs_no_second_forward_if_it_has_a_backward_to_call(version, call, monkeypatch):
+@pytest.mark.parametrize(("package", "passes"), [("flash2", 1), ("flash2", 2), ("xformers", 1)])
+def test_a_package_with_a_backward_to_call_runs_one_forward(package, passes, call, monkeypatch):
     def checkpointed(*arguments, **options):
         return checkpoint(attend, *arguments, use_reentrant=False, **options)
 
     monkeypatch.setenv("ATTNSEL_KEEP_OUTPUTS", "device")
     (sizes, options), calls = CALLS[call], []
-    attend, tensors = adapter_for("flash2", monkeypatch, calls), random_qkv(**sizes, device="cpu")
-    if version == "2.6":
+    attend, tensors = adapter_for(package, monkeypatch, calls), random_qkv(**sizes, device="cpu")
+    if passes == 2:  # before version 2.7
         del sys.modules["flash_attn"].flash_attn_interface
     gradient = torch.randn_like(attend(*tensors, **options))
     once, calls[:] = len(calls), []
@@ -130,8 +133,7 @@ def test_flash_attn_runs_no_second_forward_if_it_has_a_backward_to_call(version,
     arguments = (tensors, options.pop("attn_mask", None), options, gradient)
     actual, expected = (results(f, *arguments) for f in (checkpointed, math_attention))
     assert max(map(error, actual, expected)) < 0.012
-    forwards = [name for name, *_ in calls if name not in BACKWARDS]
-    assert len(forwards) == once * (2 if version == "2.6" else 1)
+    assert sum("backward" not in name for name, *_ in calls) == once * passes
 
 
 def test_a_sage_whose_kernel_launches_nothing_is_refused(monkeypatch):
