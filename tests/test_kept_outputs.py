@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import time
 import weakref
 from importlib.util import find_spec
 
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnsel
+from attnsel.core.call import Call, Result
 from attnsel.dispatch.keeping import fingerprint, host, worth
 
 ON_GPU = DEVICE == "cuda"
@@ -291,11 +293,24 @@ def test_what_cannot_be_kept_is_recomputed_and_the_report_says_why(cause, monkey
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("seconds_to_copy", "count"), [(0.0, 2), (9.0, 0)])
-def test_auto_keeps_from_the_second_step_where_that_pays(seconds_to_copy, count, monkeypatch):
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize(("seconds", "count"), [(0.0, 2), (9.0, 0)])
+def test_auto_keeps_from_the_second_step_where_that_pays(seconds, count, dropout, monkeypatch):
     monkeypatch.setattr(worth, "SECONDS_OF_WORK", 0.0)
-    monkeypatch.setattr(host.Pool, "seconds_to_copy", lambda *_: seconds_to_copy)
-    assert reused(functools.partial(accumulated, reentrant=False), "auto") == count
+    monkeypatch.setattr(host.Pool, "seconds_to_copy", lambda *_: seconds)
+    assert reused(functools.partial(accumulated, reentrant=False), "auto", dropout=dropout) == count
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_is_only_slow_to_start_is_not_worth_keeping(monkeypatch):
+    def forward(call):
+        time.sleep(next(delays, 0))
+        return Result(call.query + 1)
+
+    monkeypatch.setattr(worth, "SECONDS_OF_WORK", 2.0)
+    call, delays = Call(*random_qkv()), iter([2.5])
+    worth.measure("kernel", forward, call, has_dropout=False)
+    assert worth.why_not_keep("auto", "kernel", call).startswith("the copy would take longer")
 
 
 @pytest.mark.gpu

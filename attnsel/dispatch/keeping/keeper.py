@@ -108,7 +108,7 @@ class Keeper:
             entry = Missed("it was not the call of the first pass", is_hidden=True)
         self._reasons.append(entry.reason)
         if entry.reason == worth.UNMEASURED:
-            return worth.measuring(_kernel_of(plan), forward, call)
+            worth.measure(_kernel_of(plan), forward, call, plan.spec.dropout > 0)
         with state.without_dispatch_modes() if entry.is_hidden else contextlib.nullcontext():
             return forward(call)
 

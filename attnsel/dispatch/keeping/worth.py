@@ -10,12 +10,12 @@ import torch
 
 from attnsel.compat import state
 from attnsel.core.cache import BoundedCache
-from attnsel.core.call import Call, Result, Run
+from attnsel.core.call import Call, Run
 from attnsel.core.keeping import KeepOutputs
 from attnsel.dispatch.keeping.host import pool_of
 from attnsel.planning.autotune import timing
 
-SECONDS_OF_WORK = 1e-3  # the hashes, the wait for them, and the launches of the copies
+SECONDS_OF_WORK = 2e-3  # the hashes, the wait for them, and the launches of the copies
 _OUTPUTS_IN_FLIGHT = 3  # one that leaves or arrives early, and as much again for fragmentation
 _LEAST_SPARE = 0.05  # of the GPU's memory
 UNMEASURED = "it was the first of its size"
@@ -56,14 +56,16 @@ def why_not_keep(where: KeepOutputs, kernel: str, call: Call) -> str:
     return "the GPU is nearly full" * is_nearly_full(device, call.query.nbytes)
 
 
-def measuring(kernel: str, forward: Run, call: Call) -> Result:
-    """Run a recompute, whose kernel is warm, and time it against the copy."""
-    kind, device, results = kind_of(kernel, call), call.query.device, list[Result]()
+def measure(kernel: str, forward: Run, call: Call, has_dropout: bool) -> None:
+    """Time the kernel against the copy, in two more runs.
+
+    The first is not timed: cuDNN prepares a call anew on each thread, the backward's included.
+    """
+    kind, device = kind_of(kernel, call), call.query.device
     if kind in _pays:
-        return forward(call)
-    seconds = timing.seconds_per_call(lambda: results.append(forward(call)), 1, device)
-    is_long = seconds > SECONDS_OF_WORK  # else no memory is pinned to find out
-    copy = functools.partial(pool_of(device).seconds_to_copy, results[0].out.nbytes)
-    with state.without_dispatch_modes():
-        _pays.put(kind, is_long and seconds > SECONDS_OF_WORK + copy())
-    return results[0]
+        return
+    with state.without_dispatch_modes(), torch.random.fork_rng([device], enabled=has_dropout):
+        seconds = timing.gpu_seconds_per_call(functools.partial(forward, call), 1, device)
+        spared = seconds - SECONDS_OF_WORK
+        # No memory is pinned for a kernel that is too short anyway.
+        _pays.put(kind, spared > 0 and spared > pool_of(device).seconds_to_copy(call.query.nbytes))
