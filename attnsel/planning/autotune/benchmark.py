@@ -109,8 +109,8 @@ class Benchmark:
             verify.require_close(rows, self._expected, 0.03, "output on the model's own tensors")
 
     def _time_the_closest_again(self) -> None:
-        # A call of microseconds is within the noise of one timing.
-        bar = _CLOSE * min(self.seconds.values()) + 2e-4
+        # One timing of a short call says more about the host than about the kernel.
+        bar = max(_CLOSE * min(self.seconds.values()), _SECONDS_A_ROUND)
         if bar > _SECONDS_BEYOND_NOISE * self._scale:
             return
         repeats = {

@@ -164,9 +164,9 @@ def _beside_default(
         return {}
     scale = 2 ** (round(16 * math.log2(spec.operations / timings.operations)) / 16)
     theirs = timings.seconds[default[0].label] * scale
-    if spec.device.type != "cpu" and theirs < _SECONDS_OF_HOST * spec.cost:
-        return {each.label: (theirs, theirs) for each in candidates}
-    return {each.label: (timings.seconds[each.label] * scale, theirs) for each in candidates}
+    least = 0.0 if spec.device.type == "cpu" else _SECONDS_OF_HOST * spec.cost
+    ours = {each.label: max(timings.seconds[each.label] * scale, least) for each in candidates}
+    return {label: (own if theirs > least else theirs, theirs) for label, own in ours.items()}
 
 
 def rank(call: Call, spec: CallSpec, name: str) -> Ranking:
