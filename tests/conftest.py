@@ -8,6 +8,17 @@ import sys
 import pytest
 import quick_interpreter
 import torch
+from hypothesis import HealthCheck, settings
+
+# The same examples in every run, however busy the machine is.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
 
 # Triton reads this when it is imported, so it is set before anything imports attnsel.
 if not torch.cuda.is_available():

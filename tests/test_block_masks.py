@@ -84,7 +84,7 @@ def test_each_kind_is_found(kind, form):
     )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300)
 @given(
     st.sampled_from(list(KINDS)), st.integers(40, LENGTH), st.integers(40, LENGTH),
     st.lists(st.integers(0, 10**6), max_size=3), st.sampled_from([300, 2**25]),
@@ -105,7 +105,7 @@ def test_any_changed_element_is_seen(kind, rows, keys, flips, at_once):
     classify._recent.clear()
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300)
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 10**6), *[st.integers(-9, 9)] * 2)
 def test_any_mask_at_all_has_groups_and_any_window_clips_them(rows, keys, seed, lowest, width):
     mask = torch.rand(1, 1, rows, keys, generator=torch.Generator().manual_seed(seed)) < 0.8

@@ -84,7 +84,8 @@ def test_only_the_bad_head_is_redone_and_the_report_says_so(form, backend):
     report = attnsel.report(model)
     assert errors.max() < 0.05
     if ON_GPU or form in ("plain", "compiled"):  # a CPU's stand-in is exact in the other forms
-        count = 4 if form == "grouped" else 2  # a hopeless head takes those that share its keys
+        # attnsel's own kernels pass over a hopeless head, with those that share its keys.
+        count = 4 if form == "grouped" and backend.startswith("int8") else 2
         assert errors[2] < 0.004 < errors[0] and report.redone == {"Model": count}
         assert report.errors["Model"] == pytest.approx(errors.max().item(), rel=0.15)
         assert f"Heads redone exactly: Model ({count})" in str(report) and "of 0.05" in str(report)
@@ -201,7 +202,7 @@ def test_a_bad_variable_is_named(text, monkeypatch):
         attnsel.set_backend(Layer(), "fast")
 
 
-@settings(derandomize=True, max_examples=40, database=None)
+@settings(max_examples=40)
 @given(
     st.integers(1, 99),
     st.sampled_from(["0.{:02}", "0,{:02}", ".{:02}", "{}%", "{} %", "{}E-2"]),

@@ -60,7 +60,7 @@ def assert_same(actual, expected, leaves=(), limit=1e-5):
         assert max(map(error, got, wanted)) < limit
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150)
 @given(
     lengths=st.tuples(*[st.integers(1, 14)] * 2),
     window_size=st.tuples(*[st.sampled_from([-1, -1, 0, 1, 3, 12, 13, 40])] * 2),

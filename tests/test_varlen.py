@@ -64,7 +64,7 @@ def test_every_backend_runs_it(name, lengths, causal, request):
     assert_matches(output, call, LOSSY_ERROR.get(name, 0.012), is_causal=causal, scale=0.1)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60)
 @given(
     lengths=st.lists(st.tuples(*[st.sampled_from([0, 1, 5, 6, 7])] * 2), min_size=1, max_size=5),
     slack=st.sampled_from([0, 1, 1000]),

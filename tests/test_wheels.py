@@ -85,7 +85,7 @@ def test_without_a_match_it_names_the_nearest_torch_and_what_needs_no_install(as
     assert "cudnn needs no install" in answer["note"]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60)
 @given(
     st.sampled_from(["flash-attn", "flash-attn-3", "sageattention"]),
     st.sampled_from(["windows", "linux"]),
