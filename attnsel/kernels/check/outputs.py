@@ -188,9 +188,6 @@ def _redo(
         tl.store(Lse + batch_head.to(tl.int64) * length + places, lse, places < length)
 
 
-_LONGEST_SPAN = 128  # tiles of keys, so that the last wave of programs is short
-
-
 def mend(
     gpu: GpuInfo,
     rules: Rules,
@@ -210,7 +207,7 @@ def mend(
 
     # The keys are split, so that the few rows still fill the GPU.
     tiles, row_blocks = -(-key.shape[2] // shape.keys), samples // shape.rows
-    span = min(-(-tiles // max(2 * gpu.sm_count // (batch_heads * row_blocks), 1)), _LONGEST_SPAN)
+    span = -(-tiles // max(2 * gpu.sm_count // (batch_heads * row_blocks), 1))
     spans = -(-tiles // span)
     parts = program.empty(torch.float32, batch_heads, spans, samples, dim)
     masses = program.empty(torch.float32, batch_heads, spans, 2, samples)
