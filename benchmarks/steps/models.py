@@ -43,9 +43,18 @@ def sdxl() -> Built:
     }
 
 
+def _pack_gradient(module: Any, inputs: Any, output: torch.Tensor) -> None:
+    if output.requires_grad:
+        output.register_hook(torch.Tensor.contiguous)
+
+
 def flux() -> Built:
     """1024 x 1024."""
-    return diffusers.FluxTransformer2DModel(), {
+    model = diffusers.FluxTransformer2DModel()
+    # Without this, plain torch meets cuDNN's known fault with two layouts of gradient, and crashes.
+    for block in model.single_transformer_blocks:
+        block.attn.register_forward_hook(_pack_gradient)
+    return model, {
         "hidden_states": torch.randn(1, 4096, 64),
         "encoder_hidden_states": torch.randn(1, 512, 4096),
         "pooled_projections": torch.randn(1, 768),
