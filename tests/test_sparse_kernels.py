@@ -115,7 +115,7 @@ def test_a_kernel_is_used_only_if_it_is_right_on_summaries(monkeypatch):
         program.call(torch.Tensor.zero_, lists.seen[:, 1:])
         return lists
 
-    key = verify.KernelKey(torch.device(DEVICE), torch.bfloat16, 64, "int8", False, False)
+    key = verify.KernelKey(torch.device(DEVICE), torch.bfloat16, 64, "int8", False, None)
     variant, failures = verify.sparse_variant(key, False)
     assert variant.name == KERNELS["fastest"](64).name and not failures
     list_tiles = tiles.list_tiles

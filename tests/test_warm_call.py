@@ -29,7 +29,7 @@ def functions_called_by(call):
     ("backend", "training", "most"),
     [
         ("auto", False, 18),
-        ("flash", False, 18),
+        ("sdpa_flash", False, 18),
         ("int8_fp8", False, {"cpu": 56, "cuda": 70}[DEVICE]),
         ("auto", True, 30),
         ("int8_train", True, {"cpu": 77, "cuda": 92}[DEVICE]),
