@@ -116,7 +116,9 @@ def masked_calls(draw):
 @pytest.mark.parametrize("name", [*EXACT, "auto"])
 @pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
 def test_random_masks_give_float64s_results_or_a_rejection(name, large, request):
-    @settings(max_examples=12 if DEVICE == "cuda" else 80)
+    on_gpu = 4 if name == "flex" else 12  # flex compiles anew for each
+
+    @settings(max_examples=on_gpu if DEVICE == "cuda" else 80)
     @given(masked_calls())
     def check(call):
         tensors, mask, may_be_dense = call
