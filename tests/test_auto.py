@@ -40,6 +40,12 @@ def run(backend="auto", tensors=None, **options):
     return attnsel.report(layer)
 
 
+def test_one_slow_timing_of_a_short_call_decides_nothing(clock):
+    clock.add("unlucky", lambda _: 0.5 if "steady" in dict(clock.calls) else 4)
+    clock.add("steady", 1)
+    assert run().calls == {"unlucky": 1}
+
+
 def test_auto_takes_the_fastest_exact_backend_and_fast_the_fastest_of_all(clock):
     clock.add("slow", 20)
     clock.add("quick", 5)
