@@ -53,9 +53,16 @@ def flash2_backward(dout, q, k, v, out, lse, dq, dk, dv, *, softmax_scale, causa
         target.copy_(found)
 
 
-def flash3(q, k, v, softmax_scale=None, causal=False, *, deterministic=False):
+def flash3(
+    q, k, v, softmax_scale=None, causal=False, *, deterministic=False, return_attn_probs=False
+):
     assert q.shape[-1] % 8 == 0
-    return _bottom_right(q, k, v, softmax_scale, causal)
+    found = flash2(q, k, v, 0.0, softmax_scale, causal, return_attn_probs=return_attn_probs)
+    return found[:2] if return_attn_probs else found
+
+
+def flash3_backward(dout, q, k, v, out, lse, *, dq, dk, dv, is_causal, **options):
+    flash2_backward(dout, q, k, v, out, lse, dq, dk, dv, causal=is_causal, **options)
 
 
 def flash_with_tuple(q, k, v, *, softmax_scale=None, causal=False, deterministic=False):

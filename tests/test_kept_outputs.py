@@ -168,11 +168,11 @@ def test_a_checkpoint_inside_a_compiled_graph_reuses_from_its_second_step():
 
 @both_kinds
 @pytest.mark.parametrize(
-    "backend", [BACKEND, "sdpa", "int8_train", *["cudnn", "flash", "xformers"] * ON_GPU]
+    "backend", [BACKEND, "sdpa", "int8_train", *["cudnn", "flash", "flash3", "xformers"] * ON_GPU]
 )
 @pytest.mark.parametrize("form", ["padding", "blocks", *["dropout"] * ON_GPU])
 def test_with_masks_and_dropout(form, backend, reentrant, plain_int8, every_call_large):
-    if attnsel.check(backend) or (form, backend) == ("dropout", "int8_train"):
+    if attnsel.check(backend) or (form == "dropout" and backend in ("int8_train", "flash3")):
         pytest.skip(f"{backend} does not run this")
     is_package = backend == "xformers" or (backend == "flash" and find_spec("flash_attn"))
     mask = torch.arange(21, device=DEVICE) < torch.tensor([9, 20], device=DEVICE).view(2, 1, 1, 1)

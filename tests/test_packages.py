@@ -83,6 +83,9 @@ def adapter_for(package, monkeypatch, calls):
     if package == "flash2":
         backwards = {f"_wrapped{n}": spy(n, stand_ins.flash2_backward) for n in BACKWARDS}
         module.flash_attn_interface = stand_ins.module(**backwards)
+    if package == "flash3":
+        module._flash_attn_backward = spy(BACKWARDS[0], stand_ins.flash3_backward)
+        module._flash_attn_backward.register_fake = None
     monkeypatch.setitem(sys.modules, requirement.module, module)
     installed = [Package(requirement.distribution, "1.0.6" if package == "sage1" else "2.2.0")]
     platform = Platform(accelerator="cuda", gpus=[Gpu("A10", (8, 6))], packages=installed)
@@ -117,7 +120,10 @@ def test_flash_attn_gives_its_log_sum_exp(monkeypatch):
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize(("package", "passes"), [("flash2", 1), ("flash2", 2), ("xformers", 1)])
+@pytest.mark.parametrize(
+    ("package", "passes"),
+    [("flash2", 1), ("flash2", 2), ("flash3", 1), ("flash3-old", 2), ("xformers", 1)],
+)
 def test_a_package_with_a_backward_to_call_runs_one_forward(package, passes, call, monkeypatch):
     def checkpointed(*arguments, **options):
         return checkpoint(attend, *arguments, use_reentrant=False, **options)
@@ -125,7 +131,7 @@ def test_a_package_with_a_backward_to_call_runs_one_forward(package, passes, cal
     monkeypatch.setenv("ATTNSEL_KEEP_OUTPUTS", "device")
     (sizes, options), calls = CALLS[call], []
     attend, tensors = adapter_for(package, monkeypatch, calls), random_qkv(**sizes, device="cpu")
-    if passes == 2:  # before version 2.7
+    if (package, passes) == ("flash2", 2):  # before version 2.7
         del sys.modules["flash_attn"].flash_attn_interface
     gradient = torch.randn_like(attend(*tensors, **options))
     once, calls[:] = len(calls), []

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
+from attnsel.adapters import flash_package
 from attnsel.adapters.real_modules import import_real
-from attnsel.core.backend import Backend, Kernel, Requirement, multiples_of_8
-from attnsel.core.call import Call, Result, forward_only
+from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform
 from attnsel.core.spec import HALF, CallSpec
-from attnsel.core.tensors import tokens_of
-from attnsel.masks.segments import Segments
 
 _PACKAGE = Requirement("flash-attn-3", "flash_attn_interface", "flash_attn_func")
 _LIMITS = Limits(
@@ -25,44 +25,24 @@ _LIMITS = Limits(
 )
 
 
-def _output(result: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
-    return result[0] if isinstance(result, tuple) else result
+def _load(platform: Platform, spec: CallSpec) -> Kernel:
+    module, source = import_real(_PACKAGE.module), _PACKAGE.source(platform)
+    op: Any = getattr(module, "_flash_attn_backward", None)
+    if not hasattr(op, "register_fake"):  # until it became a torch op, its arguments often changed
+        return flash_package.kernel(module, source, ("flash3",))
 
+    def backward(*tensors: torch.Tensor, causal: bool, **options: object) -> None:
+        *inputs, dq, dk, dv = tensors
+        op(*inputs, dq=dq, dk=dk, dv=dv, is_causal=causal, **options)
 
-def load_from(tag: str, requirement: Requirement, platform: Platform, spec: CallSpec) -> Kernel:
-    """Versions 3 and 4 take the same keywords, although in different positions."""
-    module = import_real(requirement.module)
-
-    def options(spec: CallSpec) -> dict[str, object]:
-        return {"softmax_scale": spec.softmax_scale, "deterministic": spec.deterministic}
-
-    def run(spec: CallSpec, call: Call) -> Result:
-        found = module.flash_attn_func(*call.sequence_major(), **options(spec), causal=spec.causal)
-        return Result(_output(found).transpose(1, 2))
-
-    def run_varlen(spec: CallSpec, call: Call) -> Result:
-        assert isinstance(call.structure, Segments)
-        tokens, lengths = map(tokens_of, call.tensors), call.structure.lengths()
-        found = module.flash_attn_varlen_func(
-            *tokens, **lengths, **options(spec), causal=spec.causal
-        )
-        return Result(_output(found)[None].transpose(1, 2))
-
-    return Kernel(
-        forward_only(run),
-        requirement.source(platform),
-        multiples_of_8(256),
-        tags=(tag,),
-        bind_varlen=forward_only(run_varlen),
-        uneven_causal=False,
-    )
+    return flash_package.kernel(module, source, ("flash3",), backward, backward)
 
 
 BACKEND = Backend(
     "flash3",
     "FlashAttention 3",
     lambda platform, spec: _LIMITS,
-    lambda platform, spec: load_from("flash3", _PACKAGE, platform, spec),
+    _load,
     requirements=(_PACKAGE,),
     traceable=False,
 )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from attnsel.adapters.flash3 import load_from
-from attnsel.core.backend import Backend, Requirement
+from attnsel.adapters import flash_package
+from attnsel.adapters.real_modules import import_real
+from attnsel.core.backend import Backend, Kernel, Requirement
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
 from attnsel.core.spec import HALF, CallSpec
@@ -31,11 +32,16 @@ def _limits(platform: Platform, spec: CallSpec) -> Limits:
     )
 
 
+def _load(platform: Platform, spec: CallSpec) -> Kernel:
+    module = import_real(_PACKAGE.module)
+    return flash_package.kernel(module, _PACKAGE.source(platform), ("flash4",))
+
+
 BACKEND = Backend(
     "flash4",
     "FlashAttention 4",
     _limits,
-    lambda platform, spec: load_from("flash4", _PACKAGE, platform, spec),
+    _load,
     requirements=(_PACKAGE,),
     traceable=False,
 )

@@ -1,4 +1,4 @@
-"""The kernels of the flash-attn package."""
+"""Calling the packages of FlashAttention 2, 3 and 4, whose forwards take the same keywords."""
 
 from __future__ import annotations
 
@@ -16,15 +16,14 @@ from attnsel.core.spec import CallSpec
 from attnsel.core.tensors import aligned, tokens_of
 from attnsel.masks.segments import Segments
 
-_UNUSED = {"window_size_left": -1, "window_size_right": -1, "softcap": 0.0, "alibi_slopes": None}
+Backward = Callable[..., object]
+"""Takes dout, q, k, v, out and lse, then dq, dk and dv to fill, and the forward's keywords."""
 
 
 class _Form(NamedTuple):
-    """The package's functions for a batch, or for sequences that lie end to end."""
+    """How the packages take a batch, or sequences that lie end to end."""
 
     forward: str
-    backward: str
-    """Since version 2.7, in its module flash_attn_interface."""
     to_package: Callable[[torch.Tensor], torch.Tensor]
     from_package: Callable[[torch.Tensor], torch.Tensor]
 
@@ -33,53 +32,56 @@ def _swapped(x: torch.Tensor) -> torch.Tensor:
     return x.transpose(1, 2)
 
 
-_BATCH = _Form("flash_attn_func", "_wrapped_flash_attn_backward", _swapped, _swapped)
-_VARLEN = _Form(
-    "flash_attn_varlen_func",
-    "_wrapped_flash_attn_varlen_backward",
-    tokens_of,
-    lambda x: _swapped(x[None]),
-)
+_BATCH = _Form("flash_attn_func", _swapped, _swapped)
+_VARLEN = _Form("flash_attn_varlen_func", tokens_of, lambda x: _swapped(x[None]))
 
 
-def _bind(module: ModuleType, on_nvidia: bool, form: _Form, spec: CallSpec) -> Passes:
+def _bind(module: ModuleType, form: _Form, backward_op: Backward | None, spec: CallSpec) -> Passes:
     function = getattr(module, form.forward)
-    backward_op: Any = getattr(getattr(module, "flash_attn_interface", None), form.backward, None)
     # The public forward does not give out the seed of its dropout.
-    has_backward = spec.training and on_nvidia and backward_op is not None and not spec.dropout
-    computes_lse = has_backward or spec.return_lse
-    options = {"dropout_p": spec.dropout, "softmax_scale": spec.softmax_scale}
-    options |= {"causal": spec.causal, "deterministic": spec.deterministic}
+    has_backward = spec.training and backward_op is not None and not spec.dropout
+    options: dict[str, Any] = {"softmax_scale": spec.softmax_scale, "causal": spec.causal}
+    options["deterministic"] = spec.deterministic
+    # Only where they are needed, since not every version has them.
+    extras: dict[str, Any] = {"dropout_p": spec.dropout} if spec.dropout else {}
+    if computes_lse := has_backward or spec.return_lse:
+        extras["return_attn_probs"] = True
 
     def lengths(call: Call) -> dict[str, Any]:
         return call.structure.lengths() if isinstance(call.structure, Segments) else {}
 
     def forward(call: Call) -> Result:
-        tensors = map(form.to_package, call.tensors)
-        found = function(*tensors, **lengths(call), **options, return_attn_probs=computes_lse)
+        found = function(*map(form.to_package, call.tensors), **lengths(call), **options, **extras)
+        out = form.from_package(found[0] if isinstance(found, tuple) else found)
         if not computes_lse:
-            return Result(form.from_package(found))
-        out = form.from_package(found[0])
+            return Result(out)
         lse = found[1].detach().reshape(out.shape[:3])
         return Result(out, lse if spec.gives_lse else None, (lse,))
 
     def backward(call: Call, result: Result, gradient: torch.Tensor) -> Gradients:
+        assert backward_op is not None
         (lse,) = result.state or (result.packed_lse(),)
-        tensors = [form.to_package(aligned(x)) for x in (gradient, *call.tensors, result.out)]
-        found = [torch.empty_like(x) for x in tensors[1:4]]
+        saved = [form.to_package(aligned(x)) for x in (*call.tensors, result.out)]
+        found = [torch.empty_like(x) for x in saved[:3]]
         lse = lse[0] if form is _VARLEN else lse
-        backward_op(*tensors, lse, *found, **lengths(call), **options, **_UNUSED)
+        backward_op(form.to_package(gradient), *saved, lse, *found, **lengths(call), **options)
         return list(map(form.from_package, found))
 
     return Passes(forward, backward if has_backward else None)
 
 
-def kernel(module: ModuleType, version: str, on_nvidia: bool) -> Kernel:
+def kernel(
+    module: ModuleType,
+    source: str,
+    tags: tuple[str, ...],
+    backward: Backward | None = None,
+    varlen_backward: Backward | None = None,
+) -> Kernel:
     return Kernel(
-        functools.partial(_bind, module, on_nvidia, _BATCH),
-        f"flash-attn {version}",
+        functools.partial(_bind, module, _BATCH, backward),
+        source,
         sdpa_flash.HEAD_DIMS,
-        tags=("flash", "flash-attn"),
-        bind_varlen=functools.partial(_bind, module, on_nvidia, _VARLEN),
+        tags=tags,
+        bind_varlen=functools.partial(_bind, module, _VARLEN, varlen_backward),
         uneven_causal=False,
     )

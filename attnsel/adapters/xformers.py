@@ -14,7 +14,6 @@ from attnsel.core.call import Call, Gradients, Passes, Result
 from attnsel.core.limits import Limits
 from attnsel.core.platform import Platform, capability
 from attnsel.core.spec import HALF, CallSpec
-from attnsel.core.tensors import aligned
 
 _PACKAGE = Requirement("xformers", "xformers.ops", "memory_efficient_attention")
 
@@ -42,7 +41,7 @@ def _bind(ops: ModuleType, spec: CallSpec) -> Passes:
         return Result(out.transpose(1, 2), state=(lse,))  # in a form that depends on the kernel
 
     def backward(call: Call, result: Result, gradient: torch.Tensor) -> Gradients:
-        outputs = (aligned(gradient).transpose(1, 2), result.out.transpose(1, 2), *result.state)
+        outputs = (gradient.transpose(1, 2), result.out.transpose(1, 2), *result.state)
         tensors = (*outputs, *call.sequence_major())
         found = ops.memory_efficient_attention_backward(*tensors, **options(call))
         return [x.transpose(1, 2) for x in found]
