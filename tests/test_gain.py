@@ -10,6 +10,10 @@ from support import random_qkv, scaled_query
 from torch.utils.checkpoint import checkpoint
 
 import attnsel
+from attnsel.dispatch.gain import gain_of
+from attnsel.dispatch.keeping.worth import UNMEASURED
+from attnsel.dispatch.record import Record
+from attnsel.planning.plan import choice_of
 
 
 def qkv():
@@ -44,6 +48,16 @@ def test_a_recompute_is_not_taken_for_another_pass(clock):
             checkpoint(layer, *tensors, use_reentrant=False).sum().backward()
         savings.append(attnsel.report(layer).seconds_saved)
     assert savings == pytest.approx([(0.010 - 0.007) * 4.5 / 3.5] * 2)
+
+
+@pytest.mark.parametrize("steps", [2, 5])
+@pytest.mark.parametrize(("later", "saved"), [("", 0.008), ("the GPU is nearly full", 0)])
+def test_the_step_that_measures_whether_to_keep_does_not_lower_the_saving(steps, later, saved):
+    record = Record()
+    record.is_checkpointed = True
+    record.calls[choice_of("cudnn", "torch", seconds=(0.035, 0.035))] = 2 * steps
+    record.recomputes.update({UNMEASURED: 1, later: steps - 1})
+    assert gain_of([record]).seconds_saved == pytest.approx(saved)  # a forward, less the keeping
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from attnsel.core.errors import listed
 from attnsel.core.spec import TRAINING_COST
-from attnsel.dispatch.keeping.worth import SECONDS_OF_WORK
+from attnsel.dispatch.keeping.worth import SECONDS_OF_WORK, UNMEASURED
 from attnsel.dispatch.record import Record
 
 _LEAST_GAIN = 1.03  # within the noise of a timing
@@ -41,13 +41,19 @@ class Gain(NamedTuple):
         )
 
 
+def _reuses(record: Record) -> float:
+    """At the rate of the later passes, since the first one only measures whether to keep."""
+    counts = record.recomputes
+    return counts[""] and counts[""] * counts.total() / (counts.total() - counts[UNMEASURED])
+
+
 def gain_of(records: Iterable[Record]) -> Gain:
     ours = theirs = 0.0
     calls, weights = Counter[str](), Counter[float]()
     for record in (each for each in records if each.calls):
         counts, (own, default) = record.calls.by_backend(), record.calls.seconds()
         share = _CHECKPOINTED if record.is_checkpointed else 1.0
-        spared = max(own * _FORWARD / counts.total() - SECONDS_OF_WORK, 0) * record.recomputes[""]
+        spared = max(own * _FORWARD / counts.total() - SECONDS_OF_WORK, 0) * _reuses(record)
         ours, theirs = ours + own * share - spared, theirs + default * share
         calls += counts
         weights[counts.total() / (1 + record.is_checkpointed)] += default or 1e-12  # type: ignore[assignment]
