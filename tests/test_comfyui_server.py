@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, error
+from support import DEVICE, ROOT, error
 
 from attnsel.cli import main
 
@@ -82,9 +82,10 @@ class Server:
             raise RuntimeError(f"{failure['node_type']}: {failure['exception_message']}")
         return job["outputs"]
 
-    def sample(self, *patches):
+    def sample(self, *patches, **size):
         """The latent, and the rows of the report."""
         graph = self.graph(*patches)
+        graph["6"]["inputs"].update(size)
         graph["7"]["inputs"]["unused"] = time.monotonic()  # ComfyUI would reuse an earlier result
         outputs = self.run(graph)
         return torch.tensor(outputs["9"]["values"]), rows_in(outputs.get("8", {"text": [""]}))
@@ -111,12 +112,13 @@ def started(base, flag, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [
-        *(sys.executable, Path(CHECKOUT, "main.py"), f"--use-{flag}-attention", "--cpu"),
+        *(sys.executable, Path(CHECKOUT, "main.py"), f"--use-{flag}-attention", "--fp32-unet"),
+        *["--cpu"] * (DEVICE == "cpu"),
         *("--listen=127.0.0.1", f"--port={port}", "--disable-api-nodes", "--disable-auto-launch"),
         *(f"--base-directory={base}", "--database-url=sqlite:///:memory:", *arguments),
     ]
     paths = os.pathsep.join(map(str, [base / "stand_ins", ROOT]))
-    variables = {"PYTHONPATH": paths, "TRITON_INTERPRET": "1", "ATTNSEL_CACHE_DIR": str(base)}
+    variables = {"PYTHONPATH": paths, "ATTNSEL_CACHE_DIR": str(base)}
     with subprocess.Popen(command, env=os.environ | variables) as process:
         try:
             server = Server(process, port)
@@ -163,6 +165,17 @@ def test_int8_samples(server):
     latent, report = server.sample(("InBfloat16", {}), backend("int8", on_nonfinite="raise"))
     assert report == rows("int8")
     assert 0 < error(latent, server.sample(("InBfloat16", {}), backend("math"))[0]) < 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["auto", "fast", "int8_full", "sparse"])
+def test_a_video_of_a_real_size(server, name):
+    def sample(name):
+        return server.sample(("InBfloat16", {}), backend(name), width=832, height=480, length=25)
+
+    latent, report = sample(name)
+    assert sum(int(row.split()[-1]) for row in report) == 8
+    assert error(latent, sample("efficient")[0]) < (0.02 if name == "auto" else 0.06)
 
 
 def test_sparse_leaves_the_first_step_dense(server):
