@@ -27,6 +27,7 @@ _ATTENTION_NAMES = {
 }
 _SEARCH_DEPTH = 6
 _METHODS = (types.FunctionType, staticmethod, classmethod)
+_DATA = (types.NoneType, bool, int, float, str)
 # These only configure attention, or wrap every module alike.
 _IGNORED_BASES = (
     "torch.distributed",
@@ -156,11 +157,15 @@ def _reaching(paths: dict[str, list[object]]) -> tuple[set[str], bool]:
     return {name for name, path in paths.items() if path}, compiled
 
 
-_Scan = tuple[dict[str, frozenset[str]], set[str], bool]
+class _Scan(NamedTuple):
+    uses: dict[str, frozenset[str]]
+    """The names that each method of a class uses."""
+    used: frozenset[str]
+    reaching: set[str]
+    is_compiled: bool
 
 
 def _scan_class(kind: type, search: _Search) -> _Scan:
-    """The names that each method uses, the methods that reach SDPA, and if any is compiled."""
     uses: dict[str, frozenset[str]] = {}
     paths: dict[str, list[object]] = {}
     for base in kind.__mro__:
@@ -175,7 +180,9 @@ def _scan_class(kind: type, search: _Search) -> _Scan:
                     _names_in(code) if code else frozenset()
                 )
                 paths[name] = paths.get(name, []) + search.path(method)
-    return uses, *_reaching(paths)
+    reaching, is_compiled = _reaching(paths)
+    reaching |= missed.get(kind, set())
+    return _Scan(uses, frozenset({"forward"}).union(*uses.values()), reaching, is_compiled)
 
 
 def own_class(module: nn.Module) -> type:
@@ -184,35 +191,41 @@ def own_class(module: nn.Module) -> type:
     return kind
 
 
-def _layer(name: str, module: nn.Module, scan: _Scan, search: _Search) -> Layer:
-    kind, (uses, found, compiled) = own_class(module), scan
-    used = frozenset({"forward"}).union(*uses.values())
-    attributes = {n: search.path(value) for n, value in vars(module).items() if n in used}
-    reaching, compiled_attribute = _reaching(attributes)
-    reaching |= found | missed.get(kind, set())
+def _reaching_in(module: nn.Module, scan: _Scan, search: _Search) -> tuple[set[str], bool]:
+    """Its methods and attributes that reach SDPA, and whether any does through compiled code."""
+    held = vars(module)
+    names = [name for name in held if name in scan.used and type(held[name]) not in _DATA]
+    reaching, is_compiled = _reaching({name: search.path(held[name]) for name in names})
     if hasattr(module, "set_processor") or isinstance(module, FUSED_LAYERS):
         reaching.add("forward")  # a processor may be replaced by one that calls SDPA
+    return reaching | scan.reaching, is_compiled or scan.is_compiled
+
+
+def _layer(name: str, module: nn.Module, scan: _Scan, search: _Search) -> Layer:
+    kind, (reaching, is_compiled) = own_class(module), _reaching_in(module, scan, search)
     # Every caller counts too: checkpoint(self._forward) comes back in below forward.
-    while callers := {each for each, names in uses.items() if names & reaching} - reaching:
+    while callers := {each for each, names in scan.uses.items() if names & reaching} - reaching:
         reaching |= callers
     methods = {n for n in reaching if inspect.isfunction(inspect.getattr_static(kind, n, None))}
     # A forward that was set on the instance may hold the original, and is reached by __call__.
     ordered = tuple(
         sorted(methods | {"forward"} | ({"__call__"} if "forward" in vars(module) else set()))
     )
-    return Layer(
-        name or kind.__name__, module, ordered, compiled or compiled_attribute, bool(reaching)
-    )
+    return Layer(name or kind.__name__, module, ordered, is_compiled, bool(reaching))
 
 
 def find_layers(model: nn.Module, prefix: str = "") -> list[Layer]:
     """Nothing is kept between searches, since a class or a helper may have been patched."""
     search = _Search()
     scan = functools.cache(lambda kind: _scan_class(kind, search))
-    layers = [
-        _layer(intercept.plain_name(name), module, scan(own_class(module)), search)
+    names = {
+        module: name
         for name, module in model.named_modules(prefix=prefix)
         if not isinstance(module, intercept.CompiledModule)
+    }
+    kinds = {own_class(x) for x in names if _reaching_in(x, scan(own_class(x)), search)[0]}
+    return [
+        _layer(intercept.plain_name(name), module, scan(kind), search)
+        for module, name in names.items()
+        if (kind := own_class(module)) in kinds
     ]
-    kinds = {own_class(layer.module) for layer in layers if layer.reaches_sdpa}
-    return [layer for layer in layers if own_class(layer.module) in kinds]

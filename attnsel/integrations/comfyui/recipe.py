@@ -19,11 +19,11 @@ def holders(model: nn.Module) -> list[Any]:
     return [each for each in model.modules() if hasattr(each, "comfy_attention")]
 
 
-def follow(model: nn.Module, rules: tuple[Rule, ...]) -> Iterator[str]:
-    """Apply the recipe to the routed layers that no rule names, and say what that changed."""
+def follow(layers: list[Any], rules: tuple[Rule, ...]) -> Iterator[str]:
+    """Apply the recipe to those `holders` that no rule names, and say what that changed."""
     changes = Counter[str]()
-    has_recipe = any(each.comfy_attention.config is not None for each in holders(model))
-    for layer in holders(model) if has_recipe else ():
+    has_recipe = any(each.comfy_attention.config is not None for each in layers)
+    for layer in layers if has_recipe else ():
         route, entry = route_of(layer), layer.comfy_attention
         if route is None or route.policy is None or any(x.matches(route.name) for x in rules):
             continue

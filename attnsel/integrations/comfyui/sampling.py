@@ -64,7 +64,8 @@ class Sampling:
         discovery.add_attention_names(hook.FUNCTIONS)
         # The model is a layer too, for the attention that other nodes patch into its blocks.
         root = next(each for each in model.modules() if not isinstance(each, CompiledModule))
-        for layer in (root, *recipe.holders(model)):  # these may get attention as an argument
+        holders = recipe.holders(model)
+        for layer in (root, *holders):  # these may get attention as an argument
             discovery.missed.setdefault(discovery.own_class(layer), set()).add("forward")
         options: dict[str, Any] = {"on_nonfinite": self.on_nonfinite, "max_error": self.max_error}
         with use_backend(model, self.backend, rules=self.rules, **options):
@@ -72,7 +73,7 @@ class Sampling:
                 route.respelling, route.progress, route.is_left_to_program = NODE, progress, False
                 if route.module() is root:  # a cache node skips all its blocks
                     route.expects_calls = False
-            yield list(recipe.follow(model, requested_rules(self.rules)))
+            yield list(recipe.follow(holders, requested_rules(self.rules)))
 
     def rehearse(self, model: nn.Module) -> None:
         """So that a refusal shows on the node, and a warning in the report."""
