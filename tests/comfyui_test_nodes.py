@@ -1,6 +1,5 @@
 """Nodes that stand in for a text encoder and a VAE, and that misbehave as other nodes do."""
 
-import comfy.ops
 import folder_paths
 import safetensors.torch
 import torch
@@ -70,7 +69,7 @@ attnsel.register_backend("x2", scaled_query, exact=False)
 attnsel.register_backend("x2_once_too_large", out_of_memory_once, exact=False)
 sparse.SHORTEST = 32
 torch.manual_seed(0)
-tiny = WanModel(dim=256, num_heads=2, ffn_dim=64, num_layers=2, operations=comfy.ops.manual_cast)
+tiny = WanModel(dim=256, num_heads=2, ffn_dim=64, num_layers=2, operations=torch.nn)
 weights = {
     name: torch.randn(x.shape) * (x[0].numel() ** -0.5 if x.dim() > 1 else 1)
     for name, x in tiny.state_dict().items()

@@ -13,8 +13,8 @@ import torch
 
 from attnsel.comfyui.nodes import AttnselBackend, AttnselReport
 from attnsel.core.text import table
-from attnsel.planning.autotune import timing
 from benchmarks.shared.calls import DEVICE
+from benchmarks.steps.contest import timed
 
 PLAIN = "plain ComfyUI"
 
@@ -74,11 +74,11 @@ def measure(name: str, backends: list[str]) -> str:
     models = {PLAIN: plain} | {each: AttnselBackend().patch(plain, each)[0] for each in backends}
     runs = {label: functools.partial(sample, model, work) for label, model in models.items()}
     latents = {label: run() for label, run in runs.items()}
-    times, rows = timing.milliseconds(runs, DEVICE), []
+    times, rows = timed(runs, least_rounds=7), []
     for label, latent in latents.items():
         difference = (latent - latents[PLAIN]).norm() / latents[PLAIN].norm()
-        (report,) = AttnselReport().show(models[label], {"samples": runs[label]()})["result"]
-        figures = (f"{times[PLAIN] / times[label]:.3f}", f"{times[label] / work.steps:.1f}")
+        (report,) = AttnselReport().show(models[label], None)["result"]
+        figures = (f"{times[label].speed:.3f}", f"{times[label].ms / work.steps:.1f}")
         rows.append([label, *figures, f"{difference:.4f}", report.partition("\n")[0]])
     return table([f"{name} in ComfyUI", "Speed", "ms a step", "Difference", "The report"], rows)
 

@@ -6,8 +6,8 @@ import functools
 import gc
 import operator
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,10 +32,33 @@ def copies_of(model: Any, backends: Sequence[str], training: bool) -> dict[str, 
     return copies
 
 
-def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tensor]) -> str:
-    def seconds(backend: str, steps: int = 1) -> float:
-        return timing.seconds_per_call(functools.partial(step, copies[backend]), steps, DEVICE)
+class Timed(NamedTuple):
+    speed: float
+    ms: float
+    saved_ms: float
 
+
+def timed(runs: Mapping[str, Callable[[], object]], least_rounds: int = 3) -> dict[str, Timed]:
+    """Against the first. The host's speed drifts, so runs are compared within their own round."""
+    gc.freeze()  # a full collection of several models would add 0.2 s to one run or another
+    times: dict[str, list[float]] = {label: [] for label in runs}
+    first = next(iter(runs))
+    rough = timing.seconds_per_call(runs[first], 1, DEVICE)
+    repeats = max(1, round(_TURN / rough))
+    for label in timing.in_turns(list(runs), max(least_rounds, round(_SECONDS / rough / repeats))):
+        times[label].append(1e3 * timing.seconds_per_call(runs[label], repeats, DEVICE))
+    gc.unfreeze()
+    return {
+        label: Timed(
+            statistics.median(map(operator.truediv, times[first], own)),
+            statistics.median(own),
+            statistics.median(map(operator.sub, times[first], own)),
+        )
+        for label, own in times.items()
+    }
+
+
+def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tensor]) -> str:
     expected, facts = step(copies[PLAIN]).float().clone(), {}
     for backend, model in copies.items():
         if backend != PLAIN:
@@ -44,20 +67,10 @@ def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tens
         difference = float((step(model) - expected).norm() / expected.norm())
         peak, ran = torch.cuda.max_memory_allocated() / 2**30, attnsel.report(model).calls
         facts[backend] = [f"{peak:.2f}", f"{difference:.4f}", ", ".join(ran)]
-    gc.freeze()  # a full collection of several models would add 0.2 s to one step or another
-    times: dict[str, list[float]] = {backend: [] for backend in copies}
-    rough = seconds(PLAIN)
-    steps = max(1, round(_TURN / rough))
-    for backend in timing.in_turns(list(copies), max(3, round(_SECONDS / rough / steps))):
-        times[backend].append(seconds(backend, steps))
-    gc.unfreeze()
-    rows = []
-    for backend, each in times.items():
-        # The host's speed drifts, so each step is compared with the plain step of its own round.
-        speed = statistics.median(map(operator.truediv, times[PLAIN], each))
-        saved = statistics.median(map(operator.sub, times[PLAIN], each))
-        said = attnsel.report(copies[backend]).seconds_saved
-        figures = (f"{1e3 * x:.1f}" for x in (statistics.median(each), saved, said))
+    runs, rows = {backend: functools.partial(step, model) for backend, model in copies.items()}, []
+    for backend, (speed, ms, saved) in timed(runs).items():
+        said = 1e3 * attnsel.report(copies[backend]).seconds_saved
+        figures = (f"{x:.1f}" for x in (ms, saved, said))
         rows.append([backend, f"{speed:.3f}", *figures, *facts[backend]])
     headings = ["Speed", "ms", "Saved", "The report says", "Peak GiB", "Difference", "Ran"]
     return table([title, *headings], rows)
