@@ -302,6 +302,19 @@ def test_auto_keeps_from_the_second_step_where_that_pays(seconds, count, dropout
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernel", "copy", "pays"), [(5e-3, 4e-3, True), (5e-3, 6e-3, False), (1e-3, 1e-4, False)]
+)
+def test_keeping_pays_once_the_kernel_outlasts_the_copy(kernel, copy, pays, monkeypatch):
+    monkeypatch.setattr(worth.timing, "gpu_seconds_per_call", lambda *_: kernel)
+    monkeypatch.setattr(host.Pool, "seconds_to_copy", lambda *_: copy)
+    monkeypatch.setattr(worth, "is_nearly_full", lambda *_: False)
+    call = Call(*random_qkv())
+    worth.measure("kernel", pytest.fail, call, has_dropout=False)
+    assert (not worth.why_not_keep("auto", "kernel", call)) == pays
+
+
+@pytest.mark.gpu
 def test_a_kernel_that_is_only_slow_to_start_is_not_worth_keeping(monkeypatch):
     def forward(call):
         time.sleep(next(delays, 0))

@@ -66,6 +66,7 @@ def measure(kernel: str, forward: Run, call: Call, has_dropout: bool) -> None:
         return
     with state.without_dispatch_modes(), torch.random.fork_rng([device], enabled=has_dropout):
         seconds = timing.gpu_seconds_per_call(functools.partial(forward, call), 1, device)
-        spared = seconds - SECONDS_OF_WORK
         # No memory is pinned for a kernel that is too short anyway.
-        _pays.put(kind, spared > 0 and spared > pool_of(device).seconds_to_copy(call.query.nbytes))
+        is_long = seconds > SECONDS_OF_WORK
+        # A copy that is shorter than the kernel hides behind the next layer's, and costs nothing.
+        _pays.put(kind, is_long and seconds > pool_of(device).seconds_to_copy(call.query.nbytes))
