@@ -129,7 +129,10 @@ def early_sage2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **
 
 def sage1(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):
     k -= k.mean(2, keepdim=True)
-    return early_sage2(q, k, v, tensor_layout, is_causal, sm_scale)
+    output = early_sage2(q, k, v, tensor_layout, is_causal, sm_scale)
+    if is_causal and 0 < k.shape[2] % 128 <= 64:  # a scale from past the end of its buffer
+        output[-1, -1, -1] = torch.nan
+    return output
 
 
 def unfilled_sage2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **ignored):

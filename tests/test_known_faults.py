@@ -208,6 +208,18 @@ def test_slices_of_a_fused_qkv_that_spans_more_than_2_to_the_31(backend):
 
 
 @GPU
+@pytest.mark.parametrize("backend", ["sage", "sage_fp16_triton"])
+@pytest.mark.parametrize("length", [257, 320, 321, 384])
+def test_a_causal_call_after_nan_was_left_in_freed_memory(backend, length):
+    """These kernels may read a scale past the end of a buffer. The error check redoes the head."""
+    tensors = [draw(2, 2, length, 64) for _ in range(3)]
+    attend(*tensors, is_causal=True, backend=backend)
+    [torch.full((128,), torch.nan, device=DEVICE) for _ in range(2**14)]
+    output = attend(*tensors, is_causal=True, backend=backend)
+    assert error(output, math_attention(*tensors, is_causal=True)) < 0.04
+
+
+@GPU
 @LARGE
 @pytest.mark.parametrize("backend", ["efficient", "windows", "cudnn", "auto"])
 def test_a_dense_mask_of_more_than_2_to_the_32_elements(backend):

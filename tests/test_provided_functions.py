@@ -403,10 +403,10 @@ def test_the_real_flash_attn_agrees(causal, window_size):
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_real_sageattention_agrees(causal):
     theirs, options = real("sageattention"), {"is_causal": causal, "sm_scale": 0.1, "limit": 0.05}
-    # In whole tiles, since some releases give weight to the keys that fill the last one.
-    tensors = tokens_first(320, 320, torch.bfloat16, 64, training=False)
+    # In whole tiles, since known faults lie in a last tile that is not full.
+    tensors = tokens_first(384, 384, torch.bfloat16, 64, training=False)
     assert_agree(sageattention.sageattn, theirs.sageattn, (), *tensors, "NHD", **options)
-    call = arguments([128, 192], [128, 192], torch.bfloat16, training=False, dim=64)
+    call = arguments([128, 256], [128, 256], torch.bfloat16, training=False, dim=64)
     assert_agree(sageattention.sageattn_varlen, theirs.sageattn_varlen, (), *call, **options)
 
 
