@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from attnsel.core.tensors import relative_error
 from attnsel.core.text import table
 from attnsel.diagnose.accuracy import Tensors
 from benchmarks.errors import hard_inputs
@@ -18,7 +19,7 @@ def _error(function: peers.Attention, tensors: Tensors) -> float:
     query, key, value = (tensor.cuda() for tensor in tensors)
     scores = query.double() @ key.double().mT * query.shape[-1] ** -0.5
     expected = scores.softmax(-1) @ value.double()
-    return float((function(query, key, value) - expected).norm() / (expected.norm() or 1))
+    return relative_error(function(query, key, value), expected)
 
 
 def _row(name: str, calls: list[Tensors]) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnsel.comfyui.nodes import AttnselBackend, AttnselReport
+from attnsel.core.tensors import relative_error
 from attnsel.core.text import table
 from benchmarks.shared.calls import DEVICE
 from benchmarks.steps.contest import timed
@@ -76,7 +77,7 @@ def measure(name: str, backends: list[str]) -> str:
     latents = {label: run() for label, run in runs.items()}
     times, rows = timed(runs, least_rounds=7), []
     for label, latent in latents.items():
-        difference = (latent - latents[PLAIN]).norm() / latents[PLAIN].norm()
+        difference = relative_error(latent, latents[PLAIN])
         (report,) = AttnselReport().show(models[label], None)["result"]
         figures = (f"{times[label].speed:.3f}", f"{times[label].ms / work.steps:.1f}")
         rows.append([label, *figures, f"{difference:.4f}", report.partition("\n")[0]])

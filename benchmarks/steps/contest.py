@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import attnsel
+from attnsel.core.tensors import relative_error
 from attnsel.core.text import table
 from attnsel.planning.autotune import timing
 from benchmarks.shared.calls import DEVICE
@@ -64,7 +65,7 @@ def contest(title: str, copies: dict[str, Any], step: Callable[[Any], torch.Tens
         if backend != PLAIN:
             step(model)  # measuring and compiling
         torch.cuda.reset_peak_memory_stats()
-        difference = float((step(model) - expected).norm() / expected.norm())
+        difference = relative_error(step(model), expected)
         peak, ran = torch.cuda.max_memory_allocated() / 2**30, attnsel.report(model).calls
         facts[backend] = [f"{peak:.2f}", f"{difference:.4f}", ", ".join(ran)]
     runs, rows = {backend: functools.partial(step, model) for backend, model in copies.items()}, []
